@@ -22,9 +22,9 @@ HOST = ("--gpu", "61", "--driver", "510.73.08")
 
 
 def unpack(folder: str) -> None:
-    from cudamatrix.fetch import fetch
+    from cudamatrix.lock.fetch import fetch
     from cudamatrix.lock.model import read_lock
-    from cudamatrix.sources.download import cached_path
+    from cudamatrix.lock.sources.download import cached_path
 
     lock = read_lock(ROOT / "images" / ID / "lock.json")
     for name, members in LIBRARIES.items():
@@ -36,7 +36,7 @@ def unpack(folder: str) -> None:
 
 
 def export() -> None:
-    from cudamatrix.engine import connect
+    from cudamatrix.image.engine import connect
 
     for _ in connect().export(f"cudamatrix:{ID}"):
         pass

@@ -12,16 +12,16 @@ from pathlib import Path
 import docker
 from timing import ROOT, cudamatrix, line
 
-from cudamatrix.build.context import Contexts
-from cudamatrix.build.inputs import FixedFiles, Input
-from cudamatrix.build.stages import split_stages
-from cudamatrix.engine import Engine, connect
-from cudamatrix.fetch import fetch
 from cudamatrix.files import PACKAGE, cache_folder
-from cudamatrix.install.layers import PackageLayer
+from cudamatrix.image.build.context import Contexts
+from cudamatrix.image.build.inputs import FixedFiles, Input
+from cudamatrix.image.build.stages import split_stages
+from cudamatrix.image.engine import Engine, connect
+from cudamatrix.image.install.layers import PackageLayer
+from cudamatrix.lock.fetch import fetch
 from cudamatrix.lock.model import Lock, read_lock
-from cudamatrix.sources.debian import read_index
-from cudamatrix.sources.debian_solver import Archive
+from cudamatrix.lock.sources.debian import read_index
+from cudamatrix.lock.sources.debian_solver import Archive
 
 ID = "cu117-sm61"
 TAG = "cudamatrix-stage:benchmark"
@@ -40,7 +40,7 @@ def baseline(engine: Engine, lock: Lock) -> tuple[float, int]:
     wheels = tuple(package for package in lock.packages if package.kind == "wheel" and package.name != "pip")
     fetch(lock, [*debs, *wheels])
     # Our own bootstrap, without the part that makes it repeatable.
-    script = (PACKAGE / "steps/dpkg.sh").read_text().partition("\n# Logs")[0]
+    script = (PACKAGE / "image/steps/dpkg.sh").read_text().partition("\n# Logs")[0]
     inputs: dict[str, Input] = {
         "base.tar": PackageLayer("base", debs),
         "install.tar": FixedFiles({"/build/install.sh": script.encode()}),

@@ -5,7 +5,7 @@ import struct
 import subprocess
 import tarfile
 
-from cudamatrix.audit.run import audit_stream
+from cudamatrix.verify.audit.run import audit_stream
 from support import require_tool
 
 ONE_CHIP, ONE_FAMILY = 0x100000, 0x200000

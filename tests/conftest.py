@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from cudamatrix.engine import connect
 from cudamatrix.errors import HostError
+from cudamatrix.image.engine import connect
 from cudamatrix.matrix.load import load_matrix
 from support import cli, unavailable, write_matrix
 
@@ -60,7 +60,7 @@ class OwnProject:
 
     def write(self, **changes):
         row = {"cuda": "11.7", "arch": "61", "libraries": [], "variant": self.variant} | changes
-        (image,) = load_matrix(write_matrix(self.folder, json.dumps(row))).images
+        (image,) = load_matrix(write_matrix(self.folder, json.dumps(row))).rows
         self.id, self.tag = image.id, image.tag
         self.tags.add(image.tag)
 

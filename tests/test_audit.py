@@ -9,8 +9,8 @@ import zipfile
 import pytest
 from audit_support import ONE_CHIP, ONE_FAMILY, audit_root, entry, faults, library, unit
 
-from cudamatrix.audit.run import audit_paths
-from cudamatrix.facts.versions import Version
+from cudamatrix.rules.versions import Version
+from cudamatrix.verify.audit.run import audit_paths
 from support import CASES, cli, require_tool
 
 TRUTH, FORMATS = CASES / "gpu-truth", CASES / "gpu-formats"

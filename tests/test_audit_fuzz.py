@@ -10,11 +10,11 @@ from audit_support import entry, unit
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cudamatrix.audit.payload import lz4_head
-from cudamatrix.audit.run import audit_paths, audit_stream
-from cudamatrix.audit.window import UnreadableError
 from cudamatrix.errors import FailedError
-from cudamatrix.facts.versions import Version
+from cudamatrix.rules.binaries.payload import lz4_head
+from cudamatrix.rules.binaries.window import UnreadableError
+from cudamatrix.rules.versions import Version
+from cudamatrix.verify.audit.run import audit_paths, audit_stream
 from support import CASES
 
 SAMPLES = [path.read_bytes() for path in sorted(CASES.glob("gpu-*/1[23]*"))]

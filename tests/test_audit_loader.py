@@ -7,7 +7,7 @@ import sys
 import pytest
 from audit_support import audit_root, faults, library, unit, write
 
-from cudamatrix.audit.run import audit_paths
+from cudamatrix.verify.audit.run import audit_paths
 
 SITE = "opt/python/lib/python3.11/site-packages"
 MIXED = [("mixed-libraries", "error")]

@@ -5,10 +5,10 @@ import zipfile
 
 import pytest
 
-from cudamatrix.audit.run import audit_paths
-from cudamatrix.fetch import fetch
+from cudamatrix.lock.fetch import fetch
 from cudamatrix.lock.model import read_lock
-from cudamatrix.sources.download import cached_path
+from cudamatrix.lock.sources.download import cached_path
+from cudamatrix.verify.audit.run import audit_paths
 from support import CASES, ROOT, cli, write_matrix
 
 pytestmark = pytest.mark.network

@@ -2,15 +2,15 @@
 
 import zipfile
 
-from cudamatrix.build.context import Contexts
-from cudamatrix.build.inputs import FixedFiles
-from cudamatrix.build.plan import Plan
-from cudamatrix.build.stages import split_stages
-from cudamatrix.fetch import fetch
+from cudamatrix.image.build.context import Contexts
+from cudamatrix.image.build.inputs import FixedFiles
+from cudamatrix.image.build.plan import Plan
+from cudamatrix.image.build.stages import split_stages
+from cudamatrix.lock.fetch import fetch
 from cudamatrix.lock.model import read_lock
+from cudamatrix.lock.sources.download import cached_path
 from cudamatrix.lock.store import LockStore
 from cudamatrix.matrix.load import load_matrix
-from cudamatrix.sources.download import cached_path
 from registries import PASSWORD, USER, logged_in, registry
 from support import ROOT
 
@@ -27,7 +27,7 @@ def another_cuda():
 
 def test_a_base_is_pinned_pulled_and_audited(engine, small, project, tmp_path):
     matrix = load_matrix(small.folder / "matrix.yaml")
-    debian = Plan.of(matrix, matrix.images[0], LockStore(matrix).current(matrix.images[0])).stages[1]
+    debian = Plan.of(matrix, matrix.rows[0], LockStore(matrix).current(matrix.rows[0])).stages[1]
     theirs = split_stages(
         f"FROM {debian.tag}\nADD cuda.tar /\nENV PATH=/theirs:/usr/sbin:/usr/bin\nUSER 1000",
         {"cuda.tar": another_cuda()},

@@ -13,12 +13,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from cudamatrix.build import preflight
-from cudamatrix.build.builder import Builder
-from cudamatrix.build.link import WALKING_DRIVERS
-from cudamatrix.build.plan import Plan
-from cudamatrix.build.prune import removable
 from cudamatrix.errors import HostError
+from cudamatrix.image.build import preflight
+from cudamatrix.image.build.builder import Builder
+from cudamatrix.image.build.link import WALKING_DRIVERS
+from cudamatrix.image.build.plan import Plan
+from cudamatrix.image.build.prune import removable
 from cudamatrix.lock.model import read_lock
 from cudamatrix.lock.store import LockStore
 from cudamatrix.matrix.load import load_matrix
@@ -178,7 +178,7 @@ def test_no_permission_on_the_socket(tmp_path):
     # Root may open any socket, so it gives up its rights once Python has read our modules.
     script = (
         "import encodings.idna, netrc, os\n"
-        "from cudamatrix.engine import HostError, connect\n"
+        "from cudamatrix.image.engine import HostError, connect\n"
         "os.getuid() or os.setuid(65534)\n"
         "try: connect()\n"
         "except HostError as error: print(error)"
@@ -193,7 +193,7 @@ def test_no_permission_on_the_socket(tmp_path):
 
 def test_too_little_disk_is_said_before_any_download(engine, small, tmp_path, monkeypatch):
     matrix = load_matrix(small.folder / "matrix.yaml")
-    plan = Plan.of(matrix, matrix.images[0], LockStore(matrix).current(matrix.images[0]))
+    plan = Plan.of(matrix, matrix.rows[0], LockStore(matrix).current(matrix.rows[0]))
     monkeypatch.setenv("CUDAMATRIX_CACHE", str(tmp_path))
     monkeypatch.setattr(preflight.shutil, "disk_usage", lambda _: SimpleNamespace(free=2e9))
     with pytest.raises(HostError, match=r"needs about .* GB .* 2\.0 GB is free"):
@@ -204,7 +204,7 @@ def test_too_little_disk_is_said_before_any_download(engine, small, tmp_path, mo
 def test_prune_takes_only_our_unused_images(engine, small, project):
     project.build(run=f"echo {uuid.uuid4().hex} >/x")
     matrix = load_matrix(project.folder / "matrix.yaml")
-    last = Plan.of(matrix, matrix.images[0], LockStore(matrix).current(matrix.images[0])).last
+    last = Plan.of(matrix, matrix.rows[0], LockStore(matrix).current(matrix.rows[0])).last
     theirs = f"cudamatrix:mine-{uuid.uuid4().hex}"
     engine.tag(small.tag, theirs)
     try:

@@ -5,11 +5,11 @@ import pytest
 
 from browser import chromium
 from ci_support import PLAIN, TORCH, locked_project
-from cudamatrix.catalogue.evidence import Evidence
-from cudamatrix.catalogue.grid import make_grid
-from cudamatrix.catalogue.pages import to_html, to_markdown
 from cudamatrix.findings import Finding
 from cudamatrix.matrix.load import load_matrix
+from cudamatrix.publish.catalogue.evidence import Evidence
+from cudamatrix.publish.catalogue.grid import make_grid
+from cudamatrix.publish.catalogue.pages import to_html, to_markdown
 from cudamatrix.verify.report import Report
 from support import cli, write_matrix
 
@@ -38,7 +38,7 @@ def pushed(name="cu117-sm86", build="a"):
 def grid_of(folder, reports, pushes=(), arch="86", allow=""):
     matrix = load_matrix(write_matrix(folder, f"{{cuda: 11.7, torch: 2.0.1, arch: {arch}, allow: {{{allow}}}}}"))
     evidence = Evidence(reports=[Report(**fields) for fields in reports], pushed=pushes)
-    return make_grid(matrix, {matrix.images[0].id: "now"}, evidence)
+    return make_grid(matrix, {matrix.rows[0].id: "now"}, evidence)
 
 
 def entry_of(*arguments, **options):

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from cudamatrix.check import check_images
-from cudamatrix.facts.versions import Version
+from cudamatrix.matrix.check import check_images
 from cudamatrix.matrix.load import parse_matrix
 from cudamatrix.rules.code import Code, fits_gpu, obstacle
+from cudamatrix.rules.versions import Version
 from support import cli, write_matrix
 
 
@@ -17,7 +17,7 @@ def matrix_of(row):
 
 def check(row):
     matrix = matrix_of(row)
-    return check_images(matrix, matrix.images)
+    return check_images(matrix, matrix.rows)
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_the_suggested_row_works_for_the_same_gpu():
                 refused += 1
                 row = re.search(r"This row works: \{(.*)\}", finding.remedy)[1]
                 assert check(row) == []
-                assert matrix_of(row).images[0].stack.arch == (sm,)
+                assert matrix_of(row).rows[0].stack.arch == (sm,)
     assert refused > 100
 
 
@@ -88,7 +88,7 @@ def test_the_suggested_row_works_for_the_same_gpu():
     ],
 )
 def test_driver_floor(row, floor):
-    assert str(matrix_of(row).images[0].driver) == floor
+    assert str(matrix_of(row).rows[0].driver) == floor
 
 
 @pytest.mark.parametrize(

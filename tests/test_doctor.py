@@ -8,16 +8,16 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cudamatrix.doctor.circumstances import from_versions
-from cudamatrix.doctor.details import DETAILS
-from cudamatrix.doctor.reply import to_markdown, to_text
-from cudamatrix.doctor.report import diagnose_report
-from cudamatrix.doctor.software import Software
-from cudamatrix.facts.signatures import contexts, signatures
+from cudamatrix.diagnose.doctor.circumstances import from_versions
+from cudamatrix.diagnose.doctor.details import DETAILS
+from cudamatrix.diagnose.doctor.reply import to_markdown, to_text
+from cudamatrix.diagnose.doctor.report import diagnose_report
+from cudamatrix.diagnose.doctor.software import Software
+from cudamatrix.diagnose.hosts.model import QUERY, Host
+from cudamatrix.diagnose.hosts.text import MAX_BYTES, plain
 from cudamatrix.findings import Cause
-from cudamatrix.hosts.model import QUERY, Host
-from cudamatrix.hosts.text import MAX_BYTES, plain
 from cudamatrix.matrix.load import load_matrix
+from cudamatrix.rules.facts.signatures import contexts, signatures
 from support import CASES, ROOT, cli
 
 SHIPPED = load_matrix(ROOT / "matrix.yaml")

@@ -7,7 +7,7 @@ import pytest
 import uv
 from host_support import fake_program, fake_smi, host_with
 
-from cudamatrix.doctor.runtime import gpu_ways
+from cudamatrix.diagnose.doctor.runtime import gpu_ways
 from support import CASES, ROOT, cli
 
 GTX_1080_TI = "NVIDIA GeForce GTX 1080 Ti, 6.1, 535.54.03"

@@ -6,8 +6,8 @@ from http.server import BaseHTTPRequestHandler
 import pytest
 
 from cudamatrix.errors import FailedError, HostError
-from cudamatrix.sources import debian
-from cudamatrix.sources.download import cached_path, download
+from cudamatrix.lock.sources import debian
+from cudamatrix.lock.sources.download import cached_path, download
 from support import serving
 
 DATA = bytes(range(256)) * 12_000

@@ -8,12 +8,12 @@ from hashlib import sha256
 
 import pytest
 
-from cudamatrix.build.builder import require_built
-from cudamatrix.build.plan import Plan
 from cudamatrix.errors import FailedError, HostError
+from cudamatrix.image.build.builder import require_built
+from cudamatrix.image.build.plan import Plan
 from cudamatrix.lock.store import LockStore
 from cudamatrix.matrix.load import load_matrix
-from cudamatrix.registry.export import export
+from cudamatrix.publish.export import export
 from support import cli, require_tool, write_matrix
 
 
@@ -25,7 +25,7 @@ def run(*command, **options):
 def base(engine, small):
     """The small image's first layer alone, because compressing all of it takes a minute."""
     matrix = load_matrix(small.folder / "matrix.yaml")
-    plan = Plan.of(matrix, matrix.images[0], LockStore(matrix).current(matrix.images[0]))
+    plan = Plan.of(matrix, matrix.rows[0], LockStore(matrix).current(matrix.rows[0]))
     (tag,) = (stage.tag for stage in plan.stages if stage.name == "base")
     return replace(require_built(engine, plan), tag=tag, reference=tag, size=engine.inspect(tag)["Size"])
 

@@ -3,10 +3,10 @@ from host_support import fake_smi, old_table
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cudamatrix.facts.gpus import gpu_names, sm_of_cut_name
-from cudamatrix.hosts.local import this_host
-from cudamatrix.hosts.smi import parse_smi
-from cudamatrix.hosts.text import plain
+from cudamatrix.diagnose.hosts.local import this_host
+from cudamatrix.diagnose.hosts.smi import parse_smi
+from cudamatrix.diagnose.hosts.text import plain
+from cudamatrix.rules.facts.gpus import gpu_names, sm_of_cut_name
 from support import CASES
 
 SAVED = sorted((CASES / "hosts").iterdir())

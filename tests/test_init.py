@@ -4,7 +4,7 @@ from importlib import metadata
 import pytest
 from packaging.requirements import Requirement
 
-from cudamatrix.starter import PIN, installed_from, start_project
+from cudamatrix.ci.starter import PIN, installed_from, start_project
 from support import cli
 
 COMMIT = "0123456789abcdef0123456789abcdef01234567"

@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cudamatrix.errors import FailedError, InputError
-from cudamatrix.install import EPOCH, INSTALLER_VERSION
-from cudamatrix.install.archive import LayerArchive
-from cudamatrix.install.conda import replace_prefix
-from cudamatrix.install.copies import CopyLayer
-from cudamatrix.install.layers import PackageLayer
-from cudamatrix.sources.download import cached_path
-from cudamatrix.sources.package import Package
+from cudamatrix.image.install import EPOCH, INSTALLER_VERSION
+from cudamatrix.image.install.archive import LayerArchive
+from cudamatrix.image.install.conda import replace_prefix
+from cudamatrix.image.install.copies import CopyLayer
+from cudamatrix.image.install.layers import PackageLayer
+from cudamatrix.lock.sources.download import cached_path
+from cudamatrix.lock.sources.package import Package
 from packages import conda_package, wheel
 
 SITE = "opt/python/lib/python3.11/site-packages"

@@ -27,7 +27,7 @@ def project(tmp_path):
 
 def test_the_shipped_matrix_gets_one_job_for_each_stack():
     stacks = {}
-    for image in load_matrix(ROOT / "matrix.yaml").images:
+    for image in load_matrix(ROOT / "matrix.yaml").rows:
         stacks.setdefault((image.stack.cuda, image.stack.torch), []).append(image.id)
     jobs = cli("jobs", "--json", cwd=ROOT, status=0).json["jobs"]
     assert [job["ids"].split() for job in jobs] == list(stacks.values())

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from cudamatrix.errors import FailedError, InputError
 from cudamatrix.lock.model import read_lock
-from cudamatrix.sources.debian import Entry
-from cudamatrix.sources.debian_solver import Archive
+from cudamatrix.lock.sources.debian import Entry
+from cudamatrix.lock.sources.debian_solver import Archive
 from packages import index, tarred, wheel
 from support import ROOT, cli, write_matrix
 

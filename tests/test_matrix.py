@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cudamatrix.errors import InputError
-from cudamatrix.facts.gpus import gpu_names, parse_device
 from cudamatrix.matrix.document import MAX_BYTES, parse_document
 from cudamatrix.matrix.load import load_matrix, parse_matrix
 from cudamatrix.matrix.schema import Row, json_schema, keys_of
+from cudamatrix.rules.facts.gpus import gpu_names, parse_device
 from support import ROOT, cli, write_matrix
 
 CLEAN = "version: 1\nimages:\n  - cuda: 11.7\n    torch: 2.0.1\n    arch: 61\n"
@@ -22,7 +22,7 @@ def parse(text):
 
 
 def rows(*texts, head=""):
-    return parse(f"version: 1\n{head}images:\n" + "".join(f"  - {text}\n" for text in texts)).images
+    return parse(f"version: 1\n{head}images:\n" + "".join(f"  - {text}\n" for text in texts)).rows
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def rows(*texts, head=""):
     ],
 )
 def test_other_spellings_give_the_same_image(text):
-    assert [(i.id, i.stack) for i in parse(text).images] == [(i.id, i.stack) for i in parse(CLEAN).images]
+    assert [(i.id, i.stack) for i in parse(text).rows] == [(i.id, i.stack) for i in parse(CLEAN).rows]
 
 
 def test_versions_keep_their_zeros():
@@ -131,7 +131,7 @@ def test_requirements_files(tmp_path):
     (tmp_path / "a.txt").write_bytes(b"\xef\xbb\xbfsix==1.16.0 \\\r\n  --hash=sha256:00\r\n\r\n# no\r\n-r b.txt\r\n")
     (tmp_path / "b.txt").write_text("idna  # why\n-r a.txt\n")
     path = write_matrix(tmp_path, "{cuda: 12.6, arch: 61, pip: [-r a.txt, tqdm]}")
-    assert load_matrix(path).images[0].pip == ("six==1.16.0", "idna", "tqdm")
+    assert load_matrix(path).rows[0].pip == ("six==1.16.0", "idna", "tqdm")
     (tmp_path / "b.txt").write_text("idna\n-e .\n")
     with pytest.raises(InputError, match=r"b\.txt:2: the option -e"):
         load_matrix(path)
@@ -176,7 +176,7 @@ def test_any_bytes_give_a_matrix_or_an_input_error(data):
 @given(st.dictionaries(st.sampled_from(keys_of(Row)), TREES | st.none(), max_size=3))
 def test_any_row_gives_safe_ids_or_an_input_error(row):
     try:
-        images = parse(yaml.safe_dump({"version": 1, "images": [{"cuda": "12.6", "arch": "61"} | row]})).images
+        images = parse(yaml.safe_dump({"version": 1, "images": [{"cuda": "12.6", "arch": "61"} | row]})).rows
     except InputError:
         return
     assert all(set(image.id) <= set("abcdefghijklmnopqrstuvwxyz0123456789._-") for image in images)

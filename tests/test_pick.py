@@ -4,15 +4,15 @@ from dataclasses import replace
 import pytest
 from host_support import fake_smi, host_with, old_table
 
-from cudamatrix.check import check_images
+from cudamatrix.diagnose.hosts.model import Gpu, Host
+from cudamatrix.diagnose.pick.choose import best_for_this_host, choose
 from cudamatrix.errors import FailedError, HostError
-from cudamatrix.facts.gpus import architectures
-from cudamatrix.facts.toolkits import toolkits
-from cudamatrix.facts.versions import Version
 from cudamatrix.findings import has_error
-from cudamatrix.hosts.model import Gpu, Host
+from cudamatrix.matrix.check import check_images
 from cudamatrix.matrix.load import load_matrix
-from cudamatrix.pick.choose import best_for_this_host, choose
+from cudamatrix.rules.facts.gpus import architectures
+from cudamatrix.rules.facts.toolkits import toolkits
+from cudamatrix.rules.versions import Version
 from support import CASES, ROOT, cli, write_matrix
 
 SHIPPED = load_matrix(ROOT / "matrix.yaml")
@@ -66,7 +66,7 @@ def test_a_listed_floor_and_a_refused_row_rule_images_out(tmp_path):
 def test_two_generations(tmp_path):
     matrix = load_matrix(write_matrix(tmp_path, "{cuda: 12.6, arch: [61, 86]}", "{cuda: 11.8, arch: 61+86}"))
     assert ids(picked(matrix, "560", "GTX 1080 Ti", "RTX 3090")) == ["cu118-sm61-sm86"]
-    (finding,) = picked(replace(matrix, images=matrix.images[:2]), "560", "GTX 1080 Ti", "RTX 3090").findings
+    (finding,) = picked(replace(matrix, rows=matrix.rows[:2]), "560", "GTX 1080 Ti", "RTX 3090").findings
     assert all(word in finding.remedy for word in ("61+86", "cu126-sm61", "cu126-sm86"))
 
 
@@ -78,8 +78,8 @@ def test_the_row_that_it_proposes_works(tmp_path, driver, gpus):
     path = tmp_path / "matrix.yaml"
     path.write_text(f"{SHIPPED.path.read_text()}  - {re.search(r'{.*}', finding.remedy)[0]}\n")
     matrix = load_matrix(path)
-    assert not has_error(check_images(matrix, matrix.images))
-    assert ids(picked(matrix, driver, *gpus)) == [matrix.images[-1].id]
+    assert not has_error(check_images(matrix, matrix.rows))
+    assert ids(picked(matrix, driver, *gpus)) == [matrix.rows[-1].id]
 
 
 @pytest.mark.parametrize(("driver", "gpus"), [("580", ["V100"]), ("470.57.02", ["T4"]), ("570", ["61", "120"])])
@@ -89,7 +89,7 @@ def test_a_matrix_without_torch_is_offered_a_row_without(tmp_path, driver, gpus)
     row = re.search(r"{.*}", finding.remedy)[0]
     assert "torch" not in row
     matrix = load_matrix(write_matrix(tmp_path, first, row))
-    assert ids(picked(matrix, driver, *gpus)) == [matrix.images[-1].id]
+    assert ids(picked(matrix, driver, *gpus)) == [matrix.rows[-1].id]
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from cudamatrix.build.contents import contents_digest
-from cudamatrix.build.expected import Expected, RecordedImage, write_expected
-from cudamatrix.build.plan import Plan
+from cudamatrix.image.build.contents import contents_digest
+from cudamatrix.image.build.expected import Expected, RecordedImage, write_expected
+from cudamatrix.image.build.plan import Plan
 from cudamatrix.lock.store import LockStore
 from cudamatrix.matrix.load import load_matrix
 from registries import BASIC, PASSWORD, ask, free_port, gateway, logged_in, move_tag, put_manifest, registry, tags
@@ -63,9 +63,9 @@ class Site:
 
 def delete(engine, plan):
     """The image, and the stages that hold its own last layer."""
-    names = (engine.inspect(plan.image.tag) or {}).get("RepoDigests") or ()
+    names = (engine.inspect(plan.row.tag) or {}).get("RepoDigests") or ()
     own = [stage.tag for stage in plan.stages if stage.name.startswith("arch")]
-    for name in (*names, plan.image.tag, *reversed(own)):
+    for name in (*names, plan.row.tag, *reversed(own)):
         engine.remove(name)
 
 

@@ -11,12 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cudamatrix.errors import FailedError, HostError, InputError
-from cudamatrix.registry import connection, login
-from cudamatrix.registry.attachments import REPORT, SBOM, attach, attached
-from cudamatrix.registry.connection import Connection
-from cudamatrix.registry.login import Login, is_insecure, stored_login
-from cudamatrix.registry.repository import Repository, immutable_tag, tag_or_digest
-from cudamatrix.registry.store import INDEX, MANIFEST, Descriptor, Manifest, Store
+from cudamatrix.publish.registry import connection, login
+from cudamatrix.publish.registry.attachments import REPORT, SBOM, attach, attached
+from cudamatrix.publish.registry.client import INDEX, MANIFEST, Descriptor, Manifest, RegistryClient
+from cudamatrix.publish.registry.connection import Connection
+from cudamatrix.publish.registry.login import Login, is_insecure, stored_login
+from cudamatrix.publish.registry.repository import Repository, immutable_tag, tag_or_digest
 from registries import BASIC, PASSWORD, USER, ask, gateway, logged_in, put_manifest, registry, tags
 from support import cli, require_tool, write_matrix
 
@@ -35,7 +35,7 @@ def name(tmp_path):
 
 
 def store_at(host, name, credentials=LOGIN, insecure=True):
-    return Store(Connection(Repository(host, name), credentials, insecure=insecure, write=True))
+    return RegistryClient(Connection(Repository(host, name), credentials, insecure=insecure, write=True))
 
 
 def put_image(store):

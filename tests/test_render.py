@@ -6,14 +6,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cudamatrix.build.plan import Plan
-from cudamatrix.build.stages import split_stages
 from cudamatrix.errors import InputError
-from cudamatrix.facts.toolkits import toolkit_of_driver
-from cudamatrix.facts.versions import Version
+from cudamatrix.image.build.plan import Plan
+from cudamatrix.image.build.stages import split_stages
+from cudamatrix.image.render import assignments, environment
 from cudamatrix.lock.store import LockStore
 from cudamatrix.matrix.load import load_matrix
-from cudamatrix.render import assignments, environment
+from cudamatrix.rules.facts.toolkits import toolkit_of_driver
+from cudamatrix.rules.versions import Version
 from support import ROOT
 
 MATRIX = load_matrix(ROOT / "matrix.yaml")
@@ -46,7 +46,7 @@ def toolkit_accepts(requirement, driver):
     return any(all(map(holds, choice.split(","))) for choice in requirement.split())
 
 
-@pytest.mark.parametrize("image", MATRIX.images, ids=lambda image: image.id)
+@pytest.mark.parametrize("image", MATRIX.rows, ids=lambda image: image.id)
 def test_the_container_toolkit_accepts_every_listed_driver_and_none_below(image):
     requirement = environment(image, LockStore(MATRIX).current(image))["NVIDIA_REQUIRE_CUDA"]
     assert all(toolkit_accepts(requirement, driver) for driver in (image.driver, *image.stack.drivers))
@@ -67,7 +67,7 @@ def test_images_share_their_stack():
         assert chain(other)["common-caches"] == first["common-caches"]
     assert chain("cu117-sm86")["arch"] != first["arch"]
     assert chain("cu130-sm90")["python"] == first["python"]
-    assert len({chain(image.id)["base"] for image in MATRIX.images}) == 1
+    assert len({chain(image.id)["base"] for image in MATRIX.rows}) == 1
 
 
 def test_every_input_is_in_the_digest():

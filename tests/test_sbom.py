@@ -5,11 +5,11 @@ import pytest
 from cyclonedx.schema import SchemaVersion
 from cyclonedx.validation.json import JsonStrictValidator
 
-from cudamatrix.build.plan import Plan
+from cudamatrix.image.build.plan import Plan
+from cudamatrix.lock.sources.package import Package
 from cudamatrix.lock.store import LockStore
 from cudamatrix.matrix.load import load_matrix
-from cudamatrix.registry.sbom import package_url, sbom_of
-from cudamatrix.sources.package import Package
+from cudamatrix.publish.sbom import package_url, sbom_of
 from support import ROOT
 
 IMAGE_ID = "sha256:" + "ab" * 32
@@ -66,7 +66,7 @@ def test_it_says_what_is_not_in_the_image_and_what_it_does_not_list(plan):
     tool = Package(source="pypi", name="maker", version="1", path="maker-1-py3-none-any.whl", sha256="0" * 64)
     layers = {**plan.lock.layers, "build": (tool, plan.lock.find("pip"))}
     lock = plan.lock.model_copy(update={"layers": layers, "base": f"debian:12@{IMAGE_ID}"})
-    text = sbom_of(replace(plan, lock=lock, image=replace(plan.image, run=("make",))), IMAGE_ID)
+    text = sbom_of(replace(plan, lock=lock, row=replace(plan.row, run=("make",))), IMAGE_ID)
     assert JsonStrictValidator(SchemaVersion.V1_6).validate_str(text) is None
     bom = json.loads(text)
     assert [part["name"] for part in bom["components"] if part.get("scope") == "excluded"] == ["maker"]

@@ -5,11 +5,11 @@ import re
 
 import pytest
 
-from cudamatrix.install.unpack import conda_members
+from cudamatrix.image.install.unpack import conda_members
+from cudamatrix.lock.sources import conda
+from cudamatrix.lock.sources.download import download
+from cudamatrix.lock.sources.package import Package
 from cudamatrix.probe.signatures import signatures
-from cudamatrix.sources import conda
-from cudamatrix.sources.download import download
-from cudamatrix.sources.package import Package
 from support import CASES
 
 HEADERS = {"cuda": "cuda.h", "nvrtc": "nvrtc.h", "cublas": "cublas_api.h", "cublasLt": "cublasLt.h"}

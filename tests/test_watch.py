@@ -9,13 +9,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cudamatrix.ci.watch.propose import propose
+from cudamatrix.ci.watch.releases import Release
+from cudamatrix.ci.watch.rows import Rows, add_rows, to_yaml
 from cudamatrix.errors import InputError
-from cudamatrix.facts.versions import Version
 from cudamatrix.matrix.document import parse_document
 from cudamatrix.matrix.load import load_matrix
-from cudamatrix.watch.propose import propose
-from cudamatrix.watch.releases import Release
-from cudamatrix.watch.rows import Rows, add_rows, to_yaml
+from cudamatrix.rules.versions import Version
 from support import cli, serving, write_matrix
 
 # Each is a name, a version, and lines of its metadata. Our tables know no CUDA 20 and no torch 5.

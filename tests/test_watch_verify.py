@@ -5,26 +5,24 @@ from dataclasses import replace
 
 import pytest
 
-from cudamatrix.build.plan import Plan
-from cudamatrix.facts.versions import Version
+from cudamatrix.ci.watch.changes import compare
+from cudamatrix.ci.watch.measure import Measured
+from cudamatrix.ci.watch.propose import Candidate
+from cudamatrix.ci.watch.releases import Release
+from cudamatrix.ci.watch.rows import Rows
+from cudamatrix.ci.watch.summary import to_markdown, to_text
+from cudamatrix.ci.watch.trial import Outcome, Trials, adopt
+from cudamatrix.image.build.plan import Plan
 from cudamatrix.lock.store import LockStore
 from cudamatrix.matrix.load import load_matrix
-from cudamatrix.watch.changes import compare
-from cudamatrix.watch.measure import Measured
-from cudamatrix.watch.propose import Candidate
-from cudamatrix.watch.releases import Release
-from cudamatrix.watch.rows import Rows
-from cudamatrix.watch.summary import to_markdown, to_text
-from cudamatrix.watch.trial import Outcome, Trials, adopt
+from cudamatrix.rules.versions import Version
 from support import ROOT
 
 
 def outcome_of(matrix, variant, **more):
     rows = Rows(matrix)
     row = rows.written[0] | {"variant": variant} | more
-    return Outcome.untried(
-        Candidate(Release("cuda", Version.parse("11.7")), matrix.images[0], row, rows.images_of(row))
-    )
+    return Outcome.untried(Candidate(Release("cuda", Version.parse("11.7")), matrix.rows[0], row, rows.images_of(row)))
 
 
 def test_trials_measure_report_and_leave_nothing_behind(engine, small, tmp_path):
@@ -51,10 +49,10 @@ def test_trials_measure_report_and_leave_nothing_behind(engine, small, tmp_path)
 
     assert engine.inspect(small.tag)
     for (plan,) in (good.plans, failing.plans):
-        assert (engine.inspect(plan.image.tag), engine.inspect(plan.last.tag)) == (None, None)
+        assert (engine.inspect(plan.row.tag), engine.inspect(plan.last.tag)) == (None, None)
     adopt(matrix, [good, broken, failing])
     ids = [small.id, "cu117-sm86-trial-good"]
-    assert [image.id for image in load_matrix(matrix.path).images] == ids
+    assert [image.id for image in load_matrix(matrix.path).rows] == ids
     assert sorted(folder.name for folder in (tmp_path / "images").iterdir()) == ids
 
 

@@ -11,8 +11,8 @@ import pytest
 import yaml
 
 from ci_support import PLAIN, TORCH, commit, git, locked_project
+from cudamatrix.ci.starter import PIN, start_project
 from cudamatrix.cli import cudamatrix
-from cudamatrix.starter import PIN, start_project
 from support import ROOT, require_tool
 
 ACTION = ROOT / ".github/actions/cudamatrix/action.yml"

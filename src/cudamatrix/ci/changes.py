@@ -10,12 +10,12 @@ from functools import cache
 from hashlib import sha256
 from pathlib import Path
 
-from cudamatrix.build.plan import Plan
+from cudamatrix.ci.starter import PIN
 from cudamatrix.console import note
 from cudamatrix.errors import HostError, InputError
 from cudamatrix.files import PACKAGE
-from cudamatrix.matrix.image import Image, Matrix
-from cudamatrix.starter import PIN
+from cudamatrix.image.build.plan import Plan
+from cudamatrix.matrix.model import Matrix, Row
 
 
 def changed_since(matrix: Matrix, plans: Sequence[Plan], revision: str) -> list[Plan]:
@@ -34,8 +34,8 @@ def changed_since(matrix: Matrix, plans: Sequence[Plan], revision: str) -> list[
     def differs(*paths: str) -> bool:
         return bool(paths and _git(root, "--literal-pathspecs", "diff", "--quiet", commit, "--", *paths).returncode)
 
-    def has_other_tests(image: Image) -> bool:
-        return differs(*(str(folder / name) for name in (("smoke",) if image.tests is None else image.tests)))
+    def has_other_tests(row: Row) -> bool:
+        return differs(*(str(folder / name) for name in (("smoke",) if row.tests is None else row.tests)))
 
     if differs(PIN):
         note("The version of cudamatrix changed, so every image counts as changed.")
@@ -44,15 +44,15 @@ def changed_since(matrix: Matrix, plans: Sequence[Plan], revision: str) -> list[
     return [
         plan
         for plan in plans
-        if earlier.get("inputs", {}).get(plan.image.id) != plan.inputs
-        or earlier.get("checks", {}).get(plan.image.id) != checks_digest(plan.image)
-        or has_other_tests(plan.image)
+        if earlier.get("inputs", {}).get(plan.row.id) != plan.inputs
+        or earlier.get("checks", {}).get(plan.row.id) != checks_digest(plan.row)
+        or has_other_tests(plan.row)
     ]
 
 
-def checks_digest(image: Image) -> str:
+def checks_digest(row: Row) -> str:
     """Of the keys that leave the image as it is, and can still change what `verify` says of it."""
-    return "sha256:" + sha256(json.dumps([dict(image.allow), image.tests], sort_keys=True).encode()).hexdigest()
+    return "sha256:" + sha256(json.dumps([dict(row.allow), row.tests], sort_keys=True).encode()).hexdigest()
 
 
 def _digests_at(root: Path, commit: str, matrix: Path) -> dict[str, dict[str, str]]:

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from cudamatrix.build.plan import Plan
-from cudamatrix.build.preflight import UNPACKED
 from cudamatrix.console import size
 from cudamatrix.errors import InputError
-from cudamatrix.facts.gpus import parse_device
+from cudamatrix.image.build.plan import Plan
+from cudamatrix.image.build.preflight import UNPACKED
+from cudamatrix.rules.facts.gpus import parse_device
 
 MAX_JOBS = 256  # GitHub's limit for one job matrix.
 
@@ -25,10 +25,10 @@ class Load:
 
     @classmethod
     def of(cls, plan: Plan) -> "Load":
-        stack = plan.image.stack
+        stack = plan.row.stack
         name = f"cuda{stack.cuda}" + (f"-torch{stack.torch}" if stack.torch else "")
         sizes = {stage.key: stage.packed_size for stage in plan.stages}
-        return cls((plan.image.id,), (name,), {key: count for key, count in sizes.items() if count})
+        return cls((plan.row.id,), (name,), {key: count for key, count in sizes.items() if count})
 
     def __add__(self, other: "Load") -> "Load":
         stacks = tuple(dict.fromkeys(self.stacks + other.stacks))
@@ -83,7 +83,7 @@ def gpu_jobs(plans: Sequence[Plan], runners: str) -> list[dict[str, Any]]:
     """A job for each runner label, such as sm86, that has images to prove."""
     entries = []
     for sm in sorted({_arch_of(label) for label in re.findall(r"[^\s,;\[\]\"']+", runners)}):
-        if ids := [plan.image.id for plan in plans if sm in plan.image.stack.arch]:
+        if ids := [plan.row.id for plan in plans if sm in plan.row.stack.arch]:
             entries.append({"name": f"sm{sm}", "ids": " ".join(ids)})
     return entries
 

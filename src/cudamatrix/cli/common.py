@@ -9,7 +9,7 @@ import click
 
 from cudamatrix.console import note, printable
 from cudamatrix.errors import CudamatrixError, InputError
-from cudamatrix.matrix.image import Image, Matrix
+from cudamatrix.matrix.model import Matrix, Row
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON on stdout.")
 matrix_option = click.option(
@@ -34,30 +34,30 @@ def show(as_json: bool, data: Mapping[str, Any], text: str) -> None:
         click.echo(printable(text))
 
 
-def chosen(matrix: Matrix, ids: Sequence[str], everything: bool) -> list[Image]:
+def chosen(matrix: Matrix, ids: Sequence[str], everything: bool) -> list[Row]:
     if not ids and not everything:
-        raise InputError(f"Name an image, such as {matrix.images[0].id}, a pattern such as 'cu12*', or --all.")
-    return list(matrix.images) if everything else matrix.select(ids)
+        raise InputError(f"Name an image, such as {matrix.rows[0].id}, a pattern such as 'cu12*', or --all.")
+    return list(matrix.rows) if everything else matrix.select(ids)
 
 
-def one(matrix: Matrix, pattern: str) -> Image:
-    images = matrix.select([pattern])
-    if len(images) > 1:
-        raise InputError(f"{pattern} matches {len(images)} images. Name one.")
-    return images[0]
+def one(matrix: Matrix, pattern: str) -> Row:
+    rows = matrix.select([pattern])
+    if len(rows) > 1:
+        raise InputError(f"{pattern} matches {len(rows)} images. Name one.")
+    return rows[0]
 
 
-def for_each(images: Sequence[Image], work: Callable[[Image], dict[str, Any]]) -> tuple[list[dict[str, Any]], int]:
+def for_each(rows: Sequence[Row], work: Callable[[Row], dict[str, Any]]) -> tuple[list[dict[str, Any]], int]:
     """Do the work for each image, going on after one that fails. Returns an entry for each, and the exit status."""
     entries: list[dict[str, Any]] = []
     status = 0
-    for image in images:
+    for row in rows:
         try:
-            entries.append(work(image))
+            entries.append(work(row))
         except CudamatrixError as error:
             if not entries or entries[-1].get("error") != str(error):  # A fault of the host is the same for each.
                 note(str(error))
             findings = [finding.to_json() for finding in error.findings]
-            entries.append({"id": image.id, "error": str(error), "findings": findings})
+            entries.append({"id": row.id, "error": str(error), "findings": findings})
             status = max(status, error.exit_status)
     return entries, status

@@ -7,10 +7,10 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from cudamatrix.errors import InputError
-from cudamatrix.facts.versions import Version
-from cudamatrix.matrix.image import Image
-from cudamatrix.sources.package import Package
-from cudamatrix.sources.wheels import Index
+from cudamatrix.lock.sources.package import Package
+from cudamatrix.lock.sources.wheels import Index
+from cudamatrix.matrix.model import Row
+from cudamatrix.rules.versions import Version
 
 MAX_BYTES = 16 << 20
 
@@ -38,16 +38,16 @@ class Request(BaseModel):
     base: str | None = None
 
     @classmethod
-    def of(cls, image: Image) -> "Request":
+    def of(cls, row: Row) -> "Request":
         return cls(
-            cuda=str(image.stack.cuda),
-            python=str(image.python),
-            torch=str(image.stack.torch) if image.stack.torch else None,
-            libraries=None if image.libraries is None else tuple(sorted(set(image.libraries))),
-            nvcc=image.nvcc,
-            security=image.security,
-            base=image.base,
-            **{name: tuple(sorted(set(getattr(image, name)))) for name in ("pip", "sdist", "conda", "apt")},
+            cuda=str(row.stack.cuda),
+            python=str(row.python),
+            torch=str(row.stack.torch) if row.stack.torch else None,
+            libraries=None if row.libraries is None else tuple(sorted(set(row.libraries))),
+            nvcc=row.nvcc,
+            security=row.security,
+            base=row.base,
+            **{name: tuple(sorted(set(getattr(row, name)))) for name in ("pip", "sdist", "conda", "apt")},
         )
 
     def differences(self, other: "Request") -> list[str]:

@@ -11,14 +11,15 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from cudamatrix.errors import FailedError
-from cudamatrix.facts import read_facts
-from cudamatrix.facts.torch import torch_release
-from cudamatrix.facts.versions import Version
 from cudamatrix.lock.model import LayerName, Lock, Request
 from cudamatrix.lock.sdists import build_requirements
-from cudamatrix.lock.system_layers import Layers, brings_nvcc, donor, pins, uses_cudatoolkit
-from cudamatrix.sources.package import Package
-from cudamatrix.sources.wheels import Index
+from cudamatrix.lock.sources.package import Package
+from cudamatrix.lock.sources.wheels import Index
+from cudamatrix.lock.system_layers import Layers, brings_nvcc, matching_lock, pins, uses_cudatoolkit
+from cudamatrix.rules.facts.nvcc import nvcc_facts
+from cudamatrix.rules.facts.packages import package_facts
+from cudamatrix.rules.facts.torch import torch_release
+from cudamatrix.rules.versions import Version
 
 _KINDS = ("wheel", "sdist")
 _STACK: tuple[LayerName, ...] = ("cuda", "torch", "common")
@@ -28,7 +29,7 @@ _TORCH = re.compile("torch|(pytorch-)?triton")
 
 def resolve_wheels(request: Request, earlier: Sequence[Lock], conda: Layers) -> Layers:
     python = Version.parse(request.python).series
-    if old := donor(request, earlier, "cuda", "torch", "python", "libraries"):
+    if old := matching_lock(request, earlier, "cuda", "torch", "python", "libraries"):
         index, stack = old.index, pins(old, _KINDS, *_STACK)
     else:
         index, stack = _resolve_stack(request, python)
@@ -84,10 +85,10 @@ def _resolve_stack(request: Request, python: Version) -> tuple[Index, list[Packa
 
 def _with_cuda(request: Request, index: Index, torch: list[str], alone: list[Package]) -> list[Package]:
     """Resolve the stack, with CUDA's wheels unless torch or conda-forge brings the libraries."""
-    supply = read_facts("packages")["supply"]
-    libraries = list(request.libraries if request.libraries is not None else [] if torch else supply["libraries"])
+    supply = package_facts().supply
+    libraries = list(request.libraries if request.libraries is not None else [] if torch else supply.libraries)
     if not torch:
-        libraries += supply["core"]
+        libraries += supply.core
     # torch 2.1 and cuda-toolkit 13 leave nvJitLink open, and the newest would be a piece of a later toolkit.
     constraints = [f"{name}=={request.cuda}.*" for name in ("nvidia-nvjitlink", "nvidia-nvjitlink-cu12")]
     extra = [] if uses_cudatoolkit(request) else _cuda_requirements(request.cuda, libraries)
@@ -102,7 +103,7 @@ def _with_cuda(request: Request, index: Index, torch: list[str], alone: list[Pac
 
 
 def _cuda_requirements(cuda: str, libraries: Sequence[str]) -> list[str]:
-    if named := read_facts("packages")["supply"]["wheels"].get(cuda):
+    if named := package_facts().supply.wheels.get(cuda):
         return [named[library] for library in libraries]
     return [f"cuda-toolkit[{','.join(sorted(set(libraries)))}]=={cuda}.*"] if libraries else []
 
@@ -111,19 +112,19 @@ def _common_requirements(request: Request, stack: Sequence[Package]) -> list[str
     if request.torch is None:
         return ["pip"]
     torch = next(package.version for package in stack if package.name == "torch")
-    forgotten = [pin["requirement"] for pin in read_facts("packages")["pins"] if torch in SpecifierSet(pin["torch"])]
+    forgotten = [pin.requirement for pin in package_facts().pins if torch in SpecifierSet(pin.torch)]
     return ["pip", "numpy", "setuptools", *forgotten]
 
 
 def _compiler_requirements(request: Request) -> list[str]:
     if not request.nvcc:
         return []
-    facts = read_facts("nvcc")["wheels"]
-    compiler = [f"{name}=={request.cuda}.*" for name in facts["compiler"]]
+    facts = nvcc_facts().wheels
+    compiler = [f"{name}=={request.cuda}.*" for name in facts.compiler]
     cuda = Version.parse(request.cuda)
     compiler.append(f"{facts['headers']}>={cuda.major},<{cuda.major}.{cuda.parts[1] + 1}")
     from_wheels = brings_nvcc(request) and cuda.major >= 13
-    return [*facts["tools"], *(compiler if from_wheels else [])]
+    return [*facts.tools, *(compiler if from_wheels else [])]
 
 
 def _cuda_of(packages: Sequence[Package]) -> Version | None:

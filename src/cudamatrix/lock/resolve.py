@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import get_args
 
-from cudamatrix.engine import connect
 from cudamatrix.errors import FailedError
-from cudamatrix.facts.versions import Version
 from cudamatrix.findings import has_error
+from cudamatrix.image.engine import connect
 from cudamatrix.lock.model import LayerName, Lock, Request
 from cudamatrix.lock.python_layers import resolve_wheels
 from cudamatrix.lock.system_layers import Layers, resolve_conda, resolve_debian
 from cudamatrix.rules.packages import judge_packages
 from cudamatrix.rules.stack import Stack
+from cudamatrix.rules.versions import Version
 
 
 def resolve(request: Request, earlier: Sequence[Lock]) -> Lock:

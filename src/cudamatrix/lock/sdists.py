@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cudamatrix.errors import FailedError
-from cudamatrix.sources.download import download
-from cudamatrix.sources.package import Package
-from cudamatrix.sources.wheels import Index
+from cudamatrix.lock.sources.download import download
+from cudamatrix.lock.sources.package import Package
+from cudamatrix.lock.sources.wheels import Index
 
 _DEFAULT = ["setuptools", "wheel"]
 _MAX_BYTES = 1 << 20

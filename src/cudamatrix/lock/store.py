@@ -3,13 +3,13 @@
 from functools import cached_property
 from pathlib import Path
 
-from cudamatrix.check import require_possible
 from cudamatrix.console import note
 from cudamatrix.errors import FailedError, InputError
 from cudamatrix.files import holding_cache, shipped_folder, write_text
 from cudamatrix.lock.model import Lock, Request, read_lock
 from cudamatrix.lock.resolve import resolve
-from cudamatrix.matrix.image import Image, Matrix
+from cudamatrix.matrix.check import require_possible
+from cudamatrix.matrix.model import Matrix, Row
 
 
 class LockStore:
@@ -17,36 +17,36 @@ class LockStore:
         self.matrix = matrix
         self._made: list[Lock] = []
 
-    def path(self, image: Image) -> Path:
-        return self.matrix.folder_of(image) / "lock.json"
+    def path(self, row: Row) -> Path:
+        return self.matrix.folder_of(row) / "lock.json"
 
-    def stored(self, image: Image) -> Lock | None:
-        return read_lock(self.path(image)) if self.path(image).exists() else None
+    def stored(self, row: Row) -> Lock | None:
+        return read_lock(self.path(row)) if self.path(row).exists() else None
 
-    def current(self, image: Image) -> Lock:
+    def current(self, row: Row) -> Lock:
         """The image's lock, which must exist and match its row."""
-        lock = self.stored(image)
+        lock = self.stored(row)
         if lock is None:
-            raise FailedError(f"{image.id} has no lock. Run `cudamatrix lock {image.id}`.")
-        if changed := lock.request.differences(Request.of(image)):
-            message = f"{self.path(image)} no longer matches its row: {', '.join(changed)} changed."
-            raise FailedError(f"{message} Run `cudamatrix lock {image.id}`.")
+            raise FailedError(f"{row.id} has no lock. Run `cudamatrix lock {row.id}`.")
+        if changed := lock.request.differences(Request.of(row)):
+            message = f"{self.path(row)} no longer matches its row: {', '.join(changed)} changed."
+            raise FailedError(f"{message} Run `cudamatrix lock {row.id}`.")
         return lock
 
-    def ensure(self, image: Image, *, upgrade: bool = False) -> Lock:
+    def ensure(self, row: Row, *, upgrade: bool = False) -> Lock:
         """Lock the image if it has no lock or its row changed. Without `upgrade`, pins that still fit are kept."""
-        require_possible(self.matrix, image)
-        request = Request.of(image)
-        old = None if upgrade else self.stored(image)
+        require_possible(self.matrix, row)
+        request = Request.of(row)
+        old = None if upgrade else self.stored(row)
         if old and old.request == request:
             return old
         if old:
-            note(f"{image.id}: the lock no longer matches its row ({', '.join(old.request.differences(request))}).")
-        note(f"{image.id}: locking")
+            note(f"{row.id}: the lock no longer matches its row ({', '.join(old.request.differences(request))}).")
+        note(f"{row.id}: locking")
         earlier = self._made if upgrade else [*filter(None, [old]), *self._made, *self._others]
         with holding_cache():
             lock = resolve(request, earlier)
-        write_text(self.path(image), lock.to_text())
+        write_text(self.path(row), lock.to_text())
         self._made.append(lock)
         return lock
 

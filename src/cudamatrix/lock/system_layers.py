@@ -5,13 +5,14 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 
 from cudamatrix.errors import FailedError
-from cudamatrix.facts import read_facts
-from cudamatrix.facts.versions import Version
 from cudamatrix.lock.model import LayerName, Lock, Request
-from cudamatrix.sources import conda
-from cudamatrix.sources.debian import Entry, read_index
-from cudamatrix.sources.debian_solver import Archive
-from cudamatrix.sources.package import Package
+from cudamatrix.lock.sources import conda
+from cudamatrix.lock.sources.debian import Entry, read_index
+from cudamatrix.lock.sources.debian_solver import Archive
+from cudamatrix.lock.sources.package import Package
+from cudamatrix.rules.facts.nvcc import nvcc_facts
+from cudamatrix.rules.facts.packages import package_facts
+from cudamatrix.rules.versions import Version
 
 Layers = dict[LayerName, list[Package]]
 
@@ -19,7 +20,7 @@ Layers = dict[LayerName, list[Package]]
 BASE_PACKAGES = ("usr-is-merged", "mawk", "apt", "ca-certificates", "libgomp1", "libstdc++6", "netbase")
 
 
-def donor(request: Request, earlier: Sequence[Lock], *fields: str) -> Lock | None:
+def matching_lock(request: Request, earlier: Sequence[Lock], *fields: str) -> Lock | None:
     """The first earlier lock that was asked the same in these fields."""
     return next((lock for lock in earlier if not set(fields) & set(lock.request.differences(request))), None)
 
@@ -31,12 +32,12 @@ def pins(lock: Lock | None, kinds: Iterable[str], *layers: LayerName) -> list[Pa
 
 
 def uses_cudatoolkit(request: Request) -> bool:
-    return Version.parse(request.cuda) < Version.parse(read_facts("packages")["supply"]["wheels_from"])
+    return Version.parse(request.cuda) < package_facts().supply.wheels_from
 
 
 def brings_nvcc(request: Request) -> bool:
     """Where no package has an nvcc, `nvcc: true` stands for the one in the base image."""
-    return request.nvcc and Version.parse(request.cuda) >= Version.parse(read_facts("packages")["supply"]["nvcc_from"])
+    return request.nvcc and Version.parse(request.cuda) >= package_facts().supply.nvcc_from
 
 
 def resolve_debian(request: Request, earlier: Sequence[Lock]) -> Layers:
@@ -51,14 +52,14 @@ def resolve_debian(request: Request, earlier: Sequence[Lock]) -> Layers:
             continue
         installed = [package for packages in layers.values() for package in packages]
         same = [lock for lock in earlier if not layers or pins(lock, ["deb"], *layers) == installed]
-        if old := donor(request, same, "base", "security", *fields):
+        if old := matching_lock(request, same, "base", "security", *fields):
             layers[name] = pins(old, ["deb"], name)
         else:
             archive = _archive(request.security)
             layers[name] = archive.closure([*wanted, *archive.essential()], installed)
     if brings_nvcc(request) and request.cuda.startswith("11."):
-        names = read_facts("nvcc")["debian"]["packages"]
-        layers["nvcc"] = pins(donor(request, earlier, "cuda", "nvcc"), ["deb"], "nvcc") or [
+        names = nvcc_facts().debian.packages
+        layers["nvcc"] = pins(matching_lock(request, earlier, "cuda", "nvcc"), ["deb"], "nvcc") or [
             entry.pin() for entry in _debian_entries("non-free", "main") if entry.fields["Package"] in names
         ]
     return layers
@@ -66,11 +67,11 @@ def resolve_debian(request: Request, earlier: Sequence[Lock]) -> Layers:
 
 def resolve_conda(request: Request, earlier: Sequence[Lock]) -> Layers:
     cuda = Version.parse(request.cuda)
-    python = pins(donor(request, earlier, "python"), ["conda"], "python")
+    python = pins(matching_lock(request, earlier, "python"), ["conda"], "python")
     # The ABI package rules out the PyPy and free-threaded builds.
     abi = "python_abi * *_cp" + "".join(request.python.split(".")[:2]) + ("m" if request.python[:3] == "3.7" else "")
     layers: Layers = {"python": python or conda.solve([f"python {request.python}.*", abi], cuda)}
-    preferred = pins(donor(request, earlier, "cuda", "python"), ["conda"])
+    preferred = pins(matching_lock(request, earlier, "cuda", "python"), ["conda"])
 
     def add(name: LayerName, specs: Sequence[str]) -> None:
         below = [package for packages in layers.values() for package in packages]
@@ -87,9 +88,9 @@ def resolve_conda(request: Request, earlier: Sequence[Lock]) -> Layers:
         )
     if brings_nvcc(request) and cuda.major == 12:
         # These are unpacked apart from the Python environment, so they are solved apart from it.
-        facts = read_facts("nvcc")["conda"]
-        layers["nvcc"] = pins(donor(request, earlier, "cuda", "nvcc"), ["conda"], "nvcc") or [
-            package for package in conda.solve(facts["specs"], cuda) if re.fullmatch(facts["keep"], package.name)
+        facts = nvcc_facts().conda
+        layers["nvcc"] = pins(matching_lock(request, earlier, "cuda", "nvcc"), ["conda"], "nvcc") or [
+            package for package in conda.solve(facts.specs, cuda) if re.fullmatch(facts.keep, package.name)
         ]
     return layers
 

@@ -9,13 +9,13 @@ from pydantic_core import ErrorDetails
 
 from cudamatrix.console import note
 from cudamatrix.errors import InputError, did_you_mean
-from cudamatrix.facts.versions import Version
 from cudamatrix.files import shipped_folder
 from cudamatrix.matrix.document import MAX_BYTES, Node, parse_document
-from cudamatrix.matrix.image import Image, Matrix
+from cudamatrix.matrix.model import Matrix, Row
 from cudamatrix.matrix.requirements import expand_requirements
-from cudamatrix.matrix.schema import MatrixFile, Row, keys_of
+from cudamatrix.matrix.schema import MatrixFile, RowEntry, keys_of
 from cudamatrix.rules.stack import Stack
+from cudamatrix.rules.versions import Version
 
 MAX_IMAGES = 10_000
 _MAX_ERRORS = 50
@@ -62,7 +62,7 @@ def parse_matrix(data: bytes, path: Path) -> Matrix:
         details = error.errors(include_url=False, include_input=False)
         raise _all_at_once([_describe(detail, root, path) for detail in details[: _MAX_ERRORS + 1]]) from None
 
-    images: dict[str, Image] = {}
+    images: dict[str, Row] = {}
     errors = []
     for index, written in enumerate(document.images):
         row, line = _with_defaults(written, document.defaults), root.line_of(("images", index))
@@ -93,7 +93,7 @@ def _describe(detail: ErrorDetails, root: Node, path: Path) -> str:
     location = detail["loc"]
     key = next((step[:60] for step in reversed(location) if isinstance(step, str) and step != "[key]"), "the file")
     if detail["type"] == "extra_forbidden":
-        known = keys_of(Row if len(location) > 1 else MatrixFile)
+        known = keys_of(RowEntry if len(location) > 1 else MatrixFile)
         hint = did_you_mean(_SYNONYMS.get(key, key), known) or f" The keys here are {', '.join(known)}."
         message = f"unknown key `{key}`.{hint}"
     elif detail["type"] == "missing":
@@ -103,7 +103,7 @@ def _describe(detail: ErrorDetails, root: Node, path: Path) -> str:
     return f"{path}:{root.line_of(location)}: {message}"
 
 
-def _with_defaults(row: Row, defaults: Row | None) -> Row:
+def _with_defaults(row: RowEntry, defaults: RowEntry | None) -> RowEntry:
     if defaults is None:
         return row
     own = {name: getattr(row, name) for name in row.model_fields_set}
@@ -118,7 +118,7 @@ def _lists_torch(root: Node, index: int) -> bool:
     return torch is not None and isinstance(torch.value, list)
 
 
-def _expand(row: Row, lists_torch: bool, path: Path, line: int) -> Iterator[Image]:
+def _expand(row: RowEntry, lists_torch: bool, path: Path, line: int) -> Iterator[Row]:
     if row.cuda is None:
         return
     pip = expand_requirements(row.pip, path.parent, f"{path}:{line}")
@@ -135,7 +135,7 @@ def _expand(row: Row, lists_torch: bool, path: Path, line: int) -> Iterator[Imag
                 f"torch{torch}" if torch and lists_torch else None,
                 row.variant,
             ]
-            yield Image(
+            yield Row(
                 id="-".join(filter(None, words)),
                 stack=Stack(row.cuda, arch, torch, row.python, drivers),
                 line=line,

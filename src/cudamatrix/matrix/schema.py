@@ -15,10 +15,10 @@ from pydantic import (
     model_validator,
 )
 
-from cudamatrix.facts import read_facts
-from cudamatrix.facts.gpus import Device
-from cudamatrix.facts.versions import Version
 from cudamatrix.matrix import values
+from cudamatrix.rules.facts.gpus import Device
+from cudamatrix.rules.facts.packages import package_facts
+from cudamatrix.rules.versions import Version
 
 FORMAT_VERSION = 1
 _SCALAR = {"type": ["string", "number"]}
@@ -41,9 +41,9 @@ def _as_list(value: object) -> object:
 
 
 def _library(text: str) -> str:
-    supply = read_facts("packages")["supply"]
-    known = supply["libraries"] + supply["optional_libraries"]
-    if text.lower() not in known + supply["core"]:
+    supply = package_facts().supply
+    known = supply.libraries + supply.optional_libraries
+    if text.lower() not in known + supply.core:
         raise ValueError(f"{text[:40]!r} is none of {', '.join(known)}. cuDNN and NCCL go under `pip:`.")
     return text.lower()
 
@@ -81,7 +81,7 @@ class _Section(BaseModel):
         return folded
 
 
-class Row(_Section):
+class RowEntry(_Section):
     """One image for each `arch` and `torch`. `cuda` and `arch` are required, here or under `defaults`."""
 
     cuda: Annotated[Version, _text(values.cuda)] | None = Field(None, description="The CUDA release, such as 12.6.")
@@ -156,8 +156,8 @@ class MatrixFile(_Section):
 
     version: Annotated[int, _text(_format_version)] = Field(description="The version of this format: 1.")
     registry: Annotated[str, _text(values.repository)] | None = Field(None, description="Where push and pull go.")
-    defaults: Row | None = Field(None, description="Applies to every row. A row's value wins; maps are merged.")
-    images: list[Row] = Field(min_length=1, description="The rows.")
+    defaults: RowEntry | None = Field(None, description="Applies to every row. A row's value wins; maps are merged.")
+    images: list[RowEntry] = Field(min_length=1, description="The rows.")
 
 
 def keys_of(model: type[BaseModel]) -> list[str]:

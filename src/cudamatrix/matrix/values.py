@@ -5,8 +5,8 @@ from posixpath import normpath
 
 from packaging.requirements import InvalidRequirement, Requirement
 
-from cudamatrix.facts.gpus import Device, parse_device
-from cudamatrix.facts.versions import Version
+from cudamatrix.rules.facts.gpus import Device, parse_device
+from cudamatrix.rules.versions import Version
 
 
 def _match(pattern: str, text: str, expected: str) -> re.Match[str]:

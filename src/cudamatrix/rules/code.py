@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from cudamatrix.facts import read_facts
-from cudamatrix.facts.gpus import architectures
-from cudamatrix.facts.toolkits import newest_toolkit, toolkit_of_driver, toolkits, zstd_driver
-from cudamatrix.facts.versions import Version
+from cudamatrix.rules.facts.gpus import architectures
+from cudamatrix.rules.facts.libraries import library_facts
+from cudamatrix.rules.facts.toolkits import newest_toolkit, toolkit_of_driver, toolkits, zstd_driver
+from cudamatrix.rules.versions import Version
 
 Obstacle = Literal["arch-not-built", "ptx-too-new", "driver-too-old"]
 
@@ -55,7 +55,7 @@ def obstacle(code: Code, sm: int, driver: Version | None) -> Obstacle | None:
 def driver_for_packing(code: Code) -> Version | None:
     """The first driver that unpacks the code, where not every driver does."""
     if code.concatenated:
-        return Version.parse(read_facts("libraries")["concatenated"]["driver"])
+        return library_facts().concatenated.driver
     return zstd_driver() if code.zstd else None
 
 

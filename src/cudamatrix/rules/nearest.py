@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 
-from cudamatrix.facts.toolkits import toolkits
-from cudamatrix.facts.torch import torch_releases
-from cudamatrix.facts.versions import Version
+from cudamatrix.rules.facts.toolkits import toolkits
+from cudamatrix.rules.facts.torch import torch_releases
 from cudamatrix.rules.stack import Stack, judge, lowest_driver
+from cudamatrix.rules.versions import Version
 
 # A line in matrix.yaml is easier to change than the driver on a host.
 _COSTS = {"python": 2, "cuda": 4, "torch": 5, "drivers": 12}

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from cudamatrix.facts.gpus import architectures, capability
-from cudamatrix.facts.toolkits import newest_toolkit, toolkit_floor, toolkits
-from cudamatrix.facts.torch import TorchBuild, torch_release, torch_releases
-from cudamatrix.facts.versions import Version
 from cudamatrix.findings import Finding
 from cudamatrix.rules.code import Code, best_target, driver_reads_ptx, fits_gpu
+from cudamatrix.rules.facts.gpus import architectures, capability
+from cudamatrix.rules.facts.toolkits import newest_toolkit, toolkit_floor, toolkits
+from cudamatrix.rules.facts.torch import TorchBuild, torch_release, torch_releases
+from cudamatrix.rules.versions import Version
 
 LOWEST_PYTHON = Version.parse("3.7")
 _MEASURED = "`cudamatrix lock` and `verify` measure it from its packages."

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
-from cudamatrix.facts.libraries import Library
-from cudamatrix.facts.versions import Version
 from cudamatrix.rules.code import Code, Obstacle, obstacle
+from cudamatrix.rules.facts.libraries import Library
+from cudamatrix.rules.versions import Version
 
 # From worst to best.
 Verdict = Literal["fails", "unknown", "partial", "jit", "runs", "no-gpu-code"]

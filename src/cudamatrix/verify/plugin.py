@@ -12,8 +12,8 @@ import pytest
 from testinfra.backend.base import BaseBackend
 from testinfra.host import Host
 
-from cudamatrix.engine import connect
 from cudamatrix.findings import Finding
+from cudamatrix.image.engine import connect
 from cudamatrix.probe.spec import Spec, checks_for
 from cudamatrix.verify.job import JOB_VARIABLE, SUITE, CheckResult, Job, Results, Status
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from cudamatrix.console import table
 from cudamatrix.errors import InputError
 from cudamatrix.findings import ALLOWED
-from cudamatrix.matrix.image import Image, Matrix
+from cudamatrix.matrix.model import Matrix, Row
 from cudamatrix.verify.job import CheckResult
 
 
@@ -33,8 +33,8 @@ class Report(BaseModel):
     allow: dict[str, str] = {}
     tests: str | None = None
 
-    def is_for_row(self, matrix: Matrix, image: Image) -> bool:
-        return self.allow == image.allow and self.tests == tests_digest(matrix, image)
+    def is_for_row(self, matrix: Matrix, row: Row) -> bool:
+        return self.allow == row.allow and self.tests == tests_digest(matrix, row)
 
     @property
     def accepted(self) -> list[str]:
@@ -61,15 +61,15 @@ def is_allowed(finding: dict[str, Any]) -> bool:
     return str(finding.get("remedy")).startswith(ALLOWED)
 
 
-def tests_digest(matrix: Matrix, image: Image) -> str | None:
+def tests_digest(matrix: Matrix, row: Row) -> str | None:
     """Of the Python files of the row's own tests. None if it has none."""
-    files = [file for path in matrix.tests_of(image) for file in sorted([path, *path.rglob("*.py")]) if file.is_file()]
+    files = [file for path in matrix.tests_of(row) for file in sorted([path, *path.rglob("*.py")]) if file.is_file()]
     texts = [(file.name, file.read_text(encoding="utf-8-sig", errors="replace")) for file in files]
     return f"sha256:{sha256(json.dumps(texts).encode()).hexdigest()}" if texts else None
 
 
-def report_path(matrix: Matrix, image: Image) -> Path:
-    return matrix.results_of(image) / "report.json"
+def report_path(matrix: Matrix, row: Row) -> Path:
+    return matrix.results_of(row) / "report.json"
 
 
 def read_report(path: Path) -> Report:

@@ -8,41 +8,41 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
-from cudamatrix.build.builder import require_built
-from cudamatrix.build.inputs import probe_spec
-from cudamatrix.build.plan import Plan
 from cudamatrix.console import note
-from cudamatrix.engine import Container, Engine
 from cudamatrix.errors import FailedError, InputError
 from cudamatrix.files import write_text
 from cudamatrix.findings import Finding
-from cudamatrix.render import environment
+from cudamatrix.image.build.builder import require_built
+from cudamatrix.image.build.inputs import probe_spec
+from cudamatrix.image.build.plan import Plan
+from cudamatrix.image.engine import Container, Engine
+from cudamatrix.image.render import environment
 from cudamatrix.verify.job import JOB_VARIABLE, SUITE, Job, Results
 from cudamatrix.verify.report import Report, report_path, tests_digest
 
 
 def verify(engine: Engine, plan: Plan, *, require_gpu: bool = False, tests: Sequence[Path] = ()) -> Report:
     """Our suite, the row's own tests, and `tests`."""
-    image, built = plan.image, require_built(engine, plan)
-    paths = [SUITE, *plan.matrix.tests_of(image), *tests]
+    row, built = plan.row, require_built(engine, plan)
+    paths = [SUITE, *plan.matrix.tests_of(row), *tests]
     if absent := [path for path in paths if not path.exists()]:
-        raise InputError(f"{plan.matrix.path}:{image.line}: tests: there is no file or folder {absent[0]}.")
+        raise InputError(f"{plan.matrix.path}:{row.line}: tests: there is no file or folder {absent[0]}.")
     paths = [path.resolve() for path in paths]
-    tested = tests_digest(plan.matrix, image)
-    note(f"{image.id}: verifying")
-    folder = plan.matrix.make_results_folder(image)
+    tested = tests_digest(plan.matrix, row)
+    note(f"{row.id}: verifying")
+    folder = plan.matrix.make_results_folder(row)
     # If this run is cut off, an earlier pass must not stand for it.
     for name in ("report.json", "junit.xml"):
         (folder / name).unlink(missing_ok=True)
     with engine.container(built.reference, gpus=True) as container, tempfile.TemporaryDirectory() as scratch:
         job = Job(
-            id=image.id,
+            id=row.id,
             image_id=built.image_id,
             reference=built.reference,
             container=container.id,
-            spec=probe_spec(image, plan.lock),
-            environment=environment(image, plan.lock),
-            allow=dict(image.allow),
+            spec=probe_spec(row, plan.lock),
+            environment=environment(row, plan.lock),
+            allow=dict(row.allow),
             own_base=plan.lock.base is None,
             tests=list(map(str, paths[1:])),
             require_gpu=require_gpu,
@@ -53,22 +53,22 @@ def verify(engine: Engine, plan: Plan, *, require_gpu: bool = False, tests: Sequ
 
     statuses = {check.status for check in results.checks}
     report = Report(
-        id=image.id,
+        id=row.id,
         image_id=built.image_id,
         inputs=plan.inputs,
         size=built.size,
-        arch=list(image.stack.arch),
-        driver=str(image.driver) if image.driver else None,
+        arch=list(row.stack.arch),
+        driver=str(row.driver) if row.driver else None,
         date=datetime.now(UTC).isoformat(timespec="seconds"),
         status="passed" if "passed" in statuses and "failed" not in statuses else "failed",
         gpu=results.gpu,
         gpu_mode=container.gpu_mode,
         checks=results.checks,
         findings=[*results.findings, *(finding.to_json() for finding in _unused_gpu(container, results))],
-        allow=dict(image.allow),
+        allow=dict(row.allow),
         tests=tested,
     )
-    write_text(report_path(plan.matrix, image), report.model_dump_json(indent=2) + "\n")
+    write_text(report_path(plan.matrix, row), report.model_dump_json(indent=2) + "\n")
     return report
 
 

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import click
 
-from cudamatrix.audit.run import audit_image, audit_paths
 from cudamatrix.cli.common import json_option, show
 from cudamatrix.errors import FailedError, InputError
-from cudamatrix.facts.gpus import parse_device
 from cudamatrix.findings import Finding
 from cudamatrix.matrix import values
+from cudamatrix.rules.facts.gpus import parse_device
+from cudamatrix.verify.audit.run import audit_image, audit_paths
 
 _IMAGE = re.compile(r"(?!.*\.(whl|zip|cubin|fatbin|so[.\d]*)$)[a-z0-9][\w.:/@-]{0,500}", re.ASCII)
 
@@ -46,7 +46,7 @@ def command(
         audit = audit_paths([Path(target) for target in targets], sms, version, allow=accepted)
     elif len(targets) == 1 and _IMAGE.fullmatch(targets[0]):
         # Importing the engine's client takes longer than auditing most files.
-        from cudamatrix.engine import connect
+        from cudamatrix.image.engine import connect
 
         audit = audit_image(connect(), targets[0], sms, version, accepted)
     else:

@@ -5,19 +5,19 @@ from typing import Any
 
 import click
 
-from cudamatrix.build import expected
-from cudamatrix.build.builder import Builder
-from cudamatrix.build.plan import Plan
-from cudamatrix.build.reproduce import compare_with_record
-from cudamatrix.check import require_possible
 from cudamatrix.cli.common import all_option, chosen, for_each, ids_argument, json_option, matrix_option, show
 from cudamatrix.console import note, size, table
-from cudamatrix.engine import connect
 from cudamatrix.files import write_text
+from cudamatrix.image.build import expected
+from cudamatrix.image.build.builder import Builder
+from cudamatrix.image.build.plan import Plan
+from cudamatrix.image.build.reproduce import compare_with_record
+from cudamatrix.image.engine import connect
+from cudamatrix.image.render import dockerfile_path
 from cudamatrix.lock.store import LockStore
-from cudamatrix.matrix.image import Image
+from cudamatrix.matrix.check import require_possible
 from cudamatrix.matrix.load import load_matrix
-from cudamatrix.render import dockerfile_path
+from cudamatrix.matrix.model import Row
 
 
 @click.command("build")
@@ -42,20 +42,20 @@ def command(
     store = LockStore(matrix)
     builder = cache(lambda: Builder(connect(), no_cache=no_cache))
 
-    def build_one(image: Image) -> dict[str, Any]:
+    def build_one(row: Row) -> dict[str, Any]:
         started = time.monotonic()
-        for warning in require_possible(matrix, image):
+        for warning in require_possible(matrix, row):
             note(warning.to_text())
         builder()  # Say that there is no engine before the lock downloads anything.
-        plan = Plan.of(matrix, image, store.current(image) if locked else store.ensure(image))
-        write_text(dockerfile_path(matrix, image), plan.dockerfile)
+        plan = Plan.of(matrix, row, store.current(row) if locked else store.ensure(row))
+        write_text(dockerfile_path(matrix, row), plan.dockerfile)
         built = builder().build(plan)
         if record:
             expected.record(connect(), plan, built)
         recorded = compare_with_record(connect(), plan, built)
         if recorded.status == "failed":
             layers = ", ".join(dict.fromkeys(layer.name for layer in recorded.layers))
-            note(f"{image.id}: warning: {recorded.detail}. These layers differ: {layers or 'none'}.")
+            note(f"{row.id}: warning: {recorded.detail}. These layers differ: {layers or 'none'}.")
         return built.to_json() | {"same_as_recorded": recorded.status, "seconds": round(time.monotonic() - started, 1)}
 
     entries, status = for_each(chosen(matrix, ids, everything), build_one)

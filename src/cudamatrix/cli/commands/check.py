@@ -3,10 +3,10 @@ from pathlib import Path
 
 import click
 
-from cudamatrix.check import check_images
 from cudamatrix.cli.common import json_option, matrix_option, show
 from cudamatrix.console import note
 from cudamatrix.findings import has_error
+from cudamatrix.matrix.check import check_images
 from cudamatrix.matrix.load import load_matrix
 
 
@@ -16,13 +16,13 @@ from cudamatrix.matrix.load import load_matrix
 def command(matrix_path: Path | None, as_json: bool) -> int:
     """Judge every row, offline."""
     matrix = load_matrix(matrix_path)
-    findings = check_images(matrix, matrix.images)
-    named = {(image.line, name) for image in matrix.images for name in (*image.copy, *(image.tests or ()))}
+    findings = check_images(matrix, matrix.rows)
+    named = {(row.line, name) for row in matrix.rows for name in (*row.copy, *(row.tests or ()))}
     for line, name in sorted(named):
         if not os.path.exists(matrix.folder / name):
             note(f"{matrix.path}:{line}: warning: {name} is not there yet. The row needs it to be built and verified.")
     refused = {finding.image for finding in findings if finding.severity == "error"}
-    summary = f"{len(matrix.images) - len(refused)} of {len(matrix.images)} images can work."
+    summary = f"{len(matrix.rows) - len(refused)} of {len(matrix.rows)} images can work."
     if matrix_path is None and matrix.path.is_absolute():
         summary += " This is the shipped matrix: `cudamatrix init` starts your own."
     text = "\n\n".join([*(finding.to_text() for finding in findings), summary])

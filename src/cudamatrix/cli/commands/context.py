@@ -3,9 +3,9 @@ from pathlib import Path
 
 import click
 
-from cudamatrix.build.context import export_context
-from cudamatrix.build.plan import Plan
 from cudamatrix.cli.common import json_option, matrix_option, one, show
+from cudamatrix.image.build.context import export_context
+from cudamatrix.image.build.plan import Plan
 from cudamatrix.lock.store import LockStore
 from cudamatrix.matrix.load import load_matrix
 
@@ -18,8 +18,8 @@ from cudamatrix.matrix.load import load_matrix
 def command(image_id: str, folder: Path, matrix_path: Path | None, as_json: bool) -> None:
     """Write a folder that plain `docker build` builds offline to the same layers."""
     matrix = load_matrix(matrix_path)
-    image = one(matrix, image_id)
-    plan = Plan.of(matrix, image, LockStore(matrix).ensure(image))
+    row = one(matrix, image_id)
+    plan = Plan.of(matrix, row, LockStore(matrix).ensure(row))
     export_context(plan, folder)
-    data = {"id": image.id, "context": str(folder), "inputs": plan.inputs}
-    show(as_json, data, f"Build it with: docker build --network none -t {image.id} {shlex.quote(str(folder))}")
+    data = {"id": row.id, "context": str(folder), "inputs": plan.inputs}
+    show(as_json, data, f"Build it with: docker build --network none -t {row.id} {shlex.quote(str(folder))}")

@@ -5,14 +5,14 @@ from pathlib import Path
 import click
 
 from cudamatrix.cli.common import json_option, matrix_option, show
-from cudamatrix.doctor.diagnosis import Diagnosis
-from cudamatrix.doctor.reply import to_markdown, to_text
-from cudamatrix.doctor.report import diagnose_report
+from cudamatrix.diagnose.doctor.diagnosis import Diagnosis
+from cudamatrix.diagnose.doctor.reply import to_markdown, to_text
+from cudamatrix.diagnose.doctor.report import diagnose_report
+from cudamatrix.diagnose.hosts.text import name_of, read_text
 from cudamatrix.errors import InputError
 from cudamatrix.findings import has_error
-from cudamatrix.hosts.text import name_of, read_text
-from cudamatrix.matrix.image import Matrix
 from cudamatrix.matrix.load import load_matrix
+from cudamatrix.matrix.model import Matrix
 
 
 @click.command("doctor")
@@ -40,7 +40,7 @@ def command(path: Path | None, python: Path | None, markdown: bool, matrix_path:
 def _diagnose(matrix: Matrix, path: Path | None, python: Path | None) -> Diagnosis:
     if path is None:
         # Only this needs the engine's client and the audit, which are slow to import.
-        from cudamatrix.doctor.machine import diagnose_host
+        from cudamatrix.diagnose.doctor.machine import diagnose_host
 
         return diagnose_host(matrix, python)
     if python is not None:

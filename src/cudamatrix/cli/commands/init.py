@@ -2,8 +2,8 @@ from pathlib import Path
 
 import click
 
+from cudamatrix.ci.starter import PIN, installed_from, start_project
 from cudamatrix.cli.common import json_option, show
-from cudamatrix.starter import PIN, installed_from, start_project
 
 
 @click.command("init")

@@ -3,11 +3,11 @@ from pathlib import Path
 
 import click
 
-from cudamatrix.build.plan import Plan
 from cudamatrix.ci.changes import changed_since, checks_digest
 from cudamatrix.ci.jobs import Load, gpu_jobs, hosted_jobs
 from cudamatrix.cli.common import chosen, ids_argument, json_option, matrix_option, show
 from cudamatrix.console import size, table
+from cudamatrix.image.build.plan import Plan
 from cudamatrix.lock.store import LockStore
 from cudamatrix.matrix.load import load_matrix
 
@@ -41,12 +41,12 @@ def command(
     """Spread these images (default: all) over CI jobs, one for each shared stack. Works offline."""
     matrix = load_matrix(matrix_path)
     store = LockStore(matrix)
-    plans = [Plan.of(matrix, image, store.current(image)) for image in chosen(matrix, ids, not ids)]
+    plans = [Plan.of(matrix, row, store.current(row)) for row in chosen(matrix, ids, not ids)]
     if since:
         plans = changed_since(matrix, plans, since)
     if only_inputs:
-        inputs = {plan.image.id: plan.inputs for plan in plans}
-        checks = {plan.image.id: checks_digest(plan.image) for plan in plans}
+        inputs = {plan.row.id: plan.inputs for plan in plans}
+        checks = {plan.row.id: checks_digest(plan.row) for plan in plans}
         show(as_json, {"inputs": inputs, "checks": checks}, table(list(inputs.items())))
         return
 

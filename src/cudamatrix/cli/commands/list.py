@@ -12,7 +12,7 @@ from cudamatrix.matrix.load import load_matrix
 @json_option
 def command(matrix_path: Path | None, as_json: bool) -> None:
     """List the images of the matrix."""
-    images = [image.to_json() for image in load_matrix(matrix_path).images]
+    images = [row.to_json() for row in load_matrix(matrix_path).rows]
     rows = [
         (i["id"], i["cuda"], i["torch"] or "-", i["python"], "+".join(map(str, i["arch"])), i["driver"] or "unknown")
         for i in images

@@ -4,13 +4,13 @@ import click
 
 from cudamatrix.cli.common import json_option, matrix_option, show
 from cudamatrix.console import table
+from cudamatrix.diagnose.hosts.model import Gpu, Host
+from cudamatrix.diagnose.pick.choose import Choice, choose, host_with_gpu
+from cudamatrix.diagnose.pick.fleet import Node, common_images, host_files, overridden, placed_findings, survey
 from cudamatrix.errors import InputError
-from cudamatrix.facts.gpus import in_arm_machines_only
-from cudamatrix.hosts.model import Gpu, Host
 from cudamatrix.matrix import values
 from cudamatrix.matrix.load import load_matrix
-from cudamatrix.pick.choose import Choice, choose, host_with_gpu
-from cudamatrix.pick.fleet import Node, common_images, host_files, overridden, placed_findings, survey
+from cudamatrix.rules.facts.gpus import in_arm_machines_only
 
 
 @click.command("pick")
@@ -65,7 +65,7 @@ def _text(choice: Choice) -> str:
 
 
 def _show_fleet(nodes: list[Node], as_json: bool) -> int:
-    common, findings = [image.id for image in common_images(nodes)], placed_findings(nodes)
+    common, findings = [row.id for row in common_images(nodes)], placed_findings(nodes)
     rows = [
         (
             str(node.path),

@@ -2,12 +2,12 @@ from dataclasses import asdict
 
 import click
 
-from cudamatrix.build.prune import Pruned, prune_files, prune_images
 from cudamatrix.cli.common import json_option, show
 from cudamatrix.console import note, size
-from cudamatrix.engine import connect
 from cudamatrix.errors import HostError
 from cudamatrix.files import holding_cache
+from cudamatrix.image.build.prune import Pruned, prune_files, prune_images
+from cudamatrix.image.engine import connect
 
 
 @click.command("prune")

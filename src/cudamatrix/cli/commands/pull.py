@@ -3,24 +3,24 @@ from typing import Any
 
 import click
 
-from cudamatrix.build.plan import Plan
 from cudamatrix.cli.common import all_option, chosen, for_each, ids_argument, json_option, matrix_option, show
 from cudamatrix.console import note
-from cudamatrix.engine import connect
+from cudamatrix.diagnose.pick.choose import best_for_this_host
 from cudamatrix.errors import InputError
 from cudamatrix.files import write_text
+from cudamatrix.image.build.plan import Plan
+from cudamatrix.image.engine import connect
 from cudamatrix.lock.model import Request
 from cudamatrix.lock.store import LockStore
-from cudamatrix.matrix.image import Image, Matrix
 from cudamatrix.matrix.load import load_matrix
-from cudamatrix.pick.choose import best_for_this_host
-from cudamatrix.registry.attachments import REPORT, SBOM, attached
-from cudamatrix.registry.connection import Connection
-from cudamatrix.registry.login import is_insecure, stored_login
-from cudamatrix.registry.pull import Found, Match, download, find, reports_of
-from cudamatrix.registry.repository import Repository, tag_or_digest
-from cudamatrix.registry.run_lines import RUNTIMES, apptainer_line, docker_line, podman_line
-from cudamatrix.registry.store import Store
+from cudamatrix.matrix.model import Matrix, Row
+from cudamatrix.publish.registry.attachments import REPORT, SBOM, attached
+from cudamatrix.publish.registry.client import RegistryClient
+from cudamatrix.publish.registry.connection import Connection
+from cudamatrix.publish.registry.login import is_insecure, stored_login
+from cudamatrix.publish.registry.pull import Found, Match, download, find, reports_of
+from cudamatrix.publish.registry.repository import Repository, tag_or_digest
+from cudamatrix.publish.run_lines import RUNTIMES, apptainer_line, docker_line, podman_line
 from cudamatrix.verify.report import Report
 
 _MATCHES: dict[Match, str] = {
@@ -66,58 +66,58 @@ def command(
     """Fetch prebuilt images by digest, and print how to run them. Without an ID, the best one for this host."""
     matrix = load_matrix(matrix_path)
     repository = Repository.of(matrix, registry)
-    images = chosen(matrix, ids, everything) if ids or everything else [_pick(matrix)]
-    if tag is not None and len(images) > 1:
+    rows = chosen(matrix, ids, everything) if ids or everything else [_pick(matrix)]
+    if tag is not None and len(rows) > 1:
         raise InputError("--tag names one image. Give one ID.")
     tag = None if tag is None else tag_or_digest(tag)
     login = stored_login(repository.host)
     engine = connect() if runtime == "docker" else None
     insecure = is_insecure(repository, engine.info if engine else {})
-    store = Store(Connection(repository, login, insecure=insecure))
+    client = RegistryClient(Connection(repository, login, insecure=insecure))
 
-    def pull_one(image: Image) -> dict[str, Any]:
-        lock = LockStore(matrix).stored(image)
-        plan = Plan.of(matrix, image, lock) if lock and lock.request == Request.of(image) else None
-        found = find(store, image, plan, tag, can_read=engine is not None)
-        reports = reports_of(store, found.remote)
+    def pull_one(row: Row) -> dict[str, Any]:
+        lock = LockStore(matrix).stored(row)
+        plan = Plan.of(matrix, row, lock) if lock and lock.request == Request.of(row) else None
+        found = find(client, row, plan, tag, can_read=engine is not None)
+        reports = reports_of(client, found.remote)
         if engine:
-            download(engine, store, image, found)
+            download(engine, client, row, found)
         if attachments:
-            _save(store, found, reports, attachments / image.id)
+            _save(client, found, reports, attachments / row.id)
         lines = {
-            "docker": docker_line(image.tag if engine else found.reference),
+            "docker": docker_line(row.tag if engine else found.reference),
             "podman": podman_line(found.reference, tls=not insecure),
             "apptainer": apptainer_line(f"docker://{found.reference}", tls=not insecure),
         }
         if not as_json:
-            show(False, {}, _text(image, found, reports, lines[runtime]))
+            show(False, {}, _text(row, found, reports, lines[runtime]))
         elif found.match != "expected":
-            note(f"{image.id}: {_MATCHES[found.match]}")
+            note(f"{row.id}: {_MATCHES[found.match]}")
         return {
-            "id": image.id,
+            "id": row.id,
             "digest": found.remote.digest,
             "image_id": found.remote.image_id,
             "repository": str(repository),
-            "tag": image.tag if engine else None,
+            "tag": row.tag if engine else None,
             "match": found.match,
             "reports": [report.model_dump() for report in reports],
             "run": lines,
         }
 
-    entries, status = for_each(images, pull_one)
+    entries, status = for_each(rows, pull_one)
     show(as_json, {"images": entries}, "")
     return status
 
 
-def _pick(matrix: Matrix) -> Image:
-    image = best_for_this_host(matrix)
-    note(f"{image.id} fits this host best.")
-    return image
+def _pick(matrix: Matrix) -> Row:
+    row = best_for_this_host(matrix)
+    note(f"{row.id} fits this host best.")
+    return row
 
 
-def _save(store: Store, found: Found, reports: list[Report], folder: Path) -> None:
+def _save(client: RegistryClient, found: Found, reports: list[Report], folder: Path) -> None:
     files = {REPORT.filename: reports[0].model_dump_json(indent=2) + "\n"} if reports else {}
-    for data in attached(store, found.remote.stored.descriptor, SBOM):
+    for data in attached(client, found.remote.stored.descriptor, SBOM):
         files[SBOM.filename] = data.decode(errors="replace")
     for name in (REPORT.filename, SBOM.filename):
         if name in files:
@@ -126,7 +126,7 @@ def _save(store: Store, found: Found, reports: list[Report], folder: Path) -> No
             note(f"  no {name} is attached, so none was saved")
 
 
-def _text(image: Image, found: Found, reports: list[Report], run_line: str) -> str:
+def _text(row: Row, found: Found, reports: list[Report], run_line: str) -> str:
     labels = found.remote.labels
     holds = labels.get("org.opencontainers.image.description", "")
     facts = [f"Image id: {found.remote.image_id}", _BY_CONTENTS if found.unproved else _MATCHES[found.match]]
@@ -136,4 +136,4 @@ def _text(image: Image, found: Found, reports: list[Report], run_line: str) -> s
         facts.append(f"The publisher's `verify` {report.status} {where}, {report.date[:10]}: {report.summary()}.")
     if not reports:
         facts.append("No verification report is attached to it.")
-    return "\n".join([f"{image.id}  {found.reference}", *(f"  {' '.join(fact.split())}" for fact in facts), run_line])
+    return "\n".join([f"{row.id}  {found.reference}", *(f"  {' '.join(fact.split())}" for fact in facts), run_line])

@@ -3,18 +3,18 @@ from typing import Any
 
 import click
 
-from cudamatrix.build.plan import Plan
 from cudamatrix.cli.common import all_option, chosen, for_each, ids_argument, json_option, matrix_option, show
 from cudamatrix.console import table
-from cudamatrix.engine import connect
+from cudamatrix.image.build.plan import Plan
+from cudamatrix.image.engine import connect
 from cudamatrix.lock.store import LockStore
-from cudamatrix.matrix.image import Image
 from cudamatrix.matrix.load import load_matrix
-from cudamatrix.registry.connection import Connection
-from cudamatrix.registry.login import is_insecure, stored_login
-from cudamatrix.registry.push import push
-from cudamatrix.registry.repository import Repository
-from cudamatrix.registry.store import Store
+from cudamatrix.matrix.model import Row
+from cudamatrix.publish.registry.client import RegistryClient
+from cudamatrix.publish.registry.connection import Connection
+from cudamatrix.publish.registry.login import is_insecure, stored_login
+from cudamatrix.publish.registry.push import push
+from cudamatrix.publish.registry.repository import Repository
 
 
 @click.command("push")
@@ -32,10 +32,10 @@ def command(
     repository = Repository.of(matrix, registry)
     login = stored_login(repository.host)
     engine = connect()
-    store = Store(Connection(repository, login, insecure=is_insecure(repository, engine.info), write=True))
+    client = RegistryClient(Connection(repository, login, insecure=is_insecure(repository, engine.info), write=True))
 
-    def push_one(image: Image) -> dict[str, Any]:
-        return push(engine, store, Plan.of(matrix, image, locks.current(image))).model_dump(exclude={"version"})
+    def push_one(row: Row) -> dict[str, Any]:
+        return push(engine, client, Plan.of(matrix, row, locks.current(row))).model_dump(exclude={"version"})
 
     entries, status = for_each(images, push_one)
     rows = [

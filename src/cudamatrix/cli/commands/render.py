@@ -3,15 +3,15 @@ from typing import Any
 
 import click
 
-from cudamatrix.check import require_possible
 from cudamatrix.cli.common import chosen, for_each, ids_argument, json_option, matrix_option, show
 from cudamatrix.console import note
 from cudamatrix.errors import FailedError
 from cudamatrix.files import holds_text, write_text
+from cudamatrix.image.render import dockerfile_path, render
 from cudamatrix.lock.store import LockStore
-from cudamatrix.matrix.image import Image
+from cudamatrix.matrix.check import require_possible
 from cudamatrix.matrix.load import load_matrix
-from cudamatrix.render import dockerfile_path, render
+from cudamatrix.matrix.model import Row
 
 
 @click.command("render")
@@ -24,15 +24,15 @@ def command(ids: tuple[str, ...], check: bool, matrix_path: Path | None, as_json
     matrix = load_matrix(matrix_path)
     store = LockStore(matrix)
 
-    def render_one(image: Image) -> dict[str, Any]:
-        require_possible(matrix, image)
-        path, text = dockerfile_path(matrix, image), render(matrix, image, store.current(image))
+    def render_one(row: Row) -> dict[str, Any]:
+        require_possible(matrix, row)
+        path, text = dockerfile_path(matrix, row), render(matrix, row, store.current(row))
         if check and not holds_text(path, text):
             raise FailedError(f"{path} is not what the matrix gives. Run `cudamatrix render`.")
-        return {"id": image.id, "dockerfile": str(path), "changed": write_text(path, text)}
+        return {"id": row.id, "dockerfile": str(path), "changed": write_text(path, text)}
 
     entries, status = for_each(chosen(matrix, ids, not ids), render_one)
-    known = {image.id for image in matrix.images}
+    known = {row.id for row in matrix.rows}
     orphans = sorted(str(p.parent) for p in matrix.folder.glob("images/*/lock.json") if p.parent.name not in known)
     for orphan in orphans:
         note(f"{orphan} belongs to no row. Delete it, or restore the row.")

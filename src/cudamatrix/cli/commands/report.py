@@ -4,15 +4,15 @@ from pathlib import Path
 
 import click
 
-from cudamatrix.build.plan import Plan
-from cudamatrix.catalogue.evidence import collect
-from cudamatrix.catalogue.grid import WORDS, make_grid
-from cudamatrix.catalogue.pages import to_html, to_markdown
 from cudamatrix.cli.common import json_option, matrix_option, show
 from cudamatrix.errors import FailedError
 from cudamatrix.files import write_text
+from cudamatrix.image.build.plan import Plan
 from cudamatrix.lock.store import LockStore
 from cudamatrix.matrix.load import load_matrix
+from cudamatrix.publish.catalogue.evidence import collect
+from cudamatrix.publish.catalogue.grid import WORDS, make_grid
+from cudamatrix.publish.catalogue.pages import to_html, to_markdown
 
 
 @click.command("report")
@@ -28,11 +28,11 @@ from cudamatrix.matrix.load import load_matrix
 def command(folder: Path, results: tuple[Path, ...], matrix_path: Path | None, as_json: bool) -> None:
     """Write the catalogue, a grid of images against GPUs, as DIR/index.html and DIR/catalogue.md."""
     matrix = load_matrix(matrix_path)
-    store, evidence = LockStore(matrix), collect(results or map(matrix.results_of, matrix.images))
+    store, evidence = LockStore(matrix), collect(results or map(matrix.results_of, matrix.rows))
     reported, inputs = {report.id for report in evidence.reports}, {}
-    for image in (image for image in matrix.images if image.id in reported):
+    for row in (row for row in matrix.rows if row.id in reported):
         with suppress(FailedError):  # Without a current lock, no report holds.
-            inputs[image.id] = Plan.of(matrix, image, store.current(image)).inputs
+            inputs[row.id] = Plan.of(matrix, row, store.current(row)).inputs
     grid = make_grid(matrix, inputs, evidence)
 
     texts = {

@@ -3,10 +3,10 @@ from pathlib import Path
 
 import click
 
-from cudamatrix.build.plan import Plan
-from cudamatrix.build.reproduce import reproduce
 from cudamatrix.cli.common import json_option, matrix_option, one, show
-from cudamatrix.engine import connect
+from cudamatrix.image.build.plan import Plan
+from cudamatrix.image.build.reproduce import reproduce
+from cudamatrix.image.engine import connect
 from cudamatrix.lock.store import LockStore
 from cudamatrix.matrix.load import load_matrix
 
@@ -20,8 +20,8 @@ _FILES_SHOWN = 20
 def command(image_id: str, matrix_path: Path | None, as_json: bool) -> int:
     """Rebuild every layer, and compare with the built image and the recorded id."""
     matrix = load_matrix(matrix_path)
-    image = one(matrix, image_id)
-    rebuilt, comparisons = reproduce(connect(), Plan.of(matrix, image, LockStore(matrix).ensure(image)))
+    row = one(matrix, image_id)
+    rebuilt, comparisons = reproduce(connect(), Plan.of(matrix, row, LockStore(matrix).ensure(row)))
     lines = []
     for comparison in comparisons:
         lines.append(f"{comparison.status:<8} {comparison.name:<17} {comparison.detail}")
@@ -30,6 +30,6 @@ def command(image_id: str, matrix_path: Path | None, as_json: bool) -> int:
             lines += [f"    {file}" for file in layer.files[:_FILES_SHOWN]]
             if len(layer.files) > _FILES_SHOWN:
                 lines.append(f"    and {len(layer.files) - _FILES_SHOWN} more, which --json lists")
-    data = {"id": image.id, "image_id": rebuilt.image_id, "checks": [asdict(c) for c in comparisons]}
+    data = {"id": row.id, "image_id": rebuilt.image_id, "checks": [asdict(c) for c in comparisons]}
     show(as_json, data, "\n".join(lines))
     return int(any(comparison.status == "failed" for comparison in comparisons))

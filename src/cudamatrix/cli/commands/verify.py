@@ -3,12 +3,12 @@ from typing import Any
 
 import click
 
-from cudamatrix.build.plan import Plan
 from cudamatrix.cli.common import all_option, chosen, for_each, ids_argument, json_option, matrix_option, show
-from cudamatrix.engine import connect
+from cudamatrix.image.build.plan import Plan
+from cudamatrix.image.engine import connect
 from cudamatrix.lock.store import LockStore
-from cudamatrix.matrix.image import Image
 from cudamatrix.matrix.load import load_matrix
+from cudamatrix.matrix.model import Row
 from cudamatrix.verify.report import report_path
 from cudamatrix.verify.run import verify
 
@@ -32,15 +32,15 @@ def command(
 ) -> int:
     """Audit and smoke-test built images, on a GPU if this host has one."""
     matrix = load_matrix(matrix_path)
-    images, store = chosen(matrix, ids, everything), LockStore(matrix)
+    rows, store = chosen(matrix, ids, everything), LockStore(matrix)
     engine = connect()
 
-    def verify_one(image: Image) -> dict[str, Any]:
-        report = verify(engine, Plan.of(matrix, image, store.current(image)), require_gpu=require_gpu, tests=tests)
+    def verify_one(row: Row) -> dict[str, Any]:
+        report = verify(engine, Plan.of(matrix, row, store.current(row)), require_gpu=require_gpu, tests=tests)
         if not as_json:
-            show(False, {}, f"{report.to_text()}\nSaved in {report_path(matrix, image)} and junit.xml beside it.")
+            show(False, {}, f"{report.to_text()}\nSaved in {report_path(matrix, row)} and junit.xml beside it.")
         return report.model_dump()
 
-    entries, status = for_each(images, verify_one)
+    entries, status = for_each(rows, verify_one)
     show(as_json, {"images": entries}, "")
     return max(status, int(any(entry.get("status") == "failed" for entry in entries)))

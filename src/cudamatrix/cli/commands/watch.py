@@ -3,14 +3,14 @@ from pathlib import Path
 
 import click
 
+from cudamatrix.ci.watch.propose import Candidate, find_candidates
+from cudamatrix.ci.watch.summary import to_markdown, to_text
+from cudamatrix.ci.watch.trial import Outcome, Trials, adopt
 from cudamatrix.cli.common import ids_argument, json_option, matrix_option, show
-from cudamatrix.engine import connect
 from cudamatrix.errors import InputError
 from cudamatrix.files import PACKAGE, write_text
+from cudamatrix.image.engine import connect
 from cudamatrix.matrix.load import load_matrix
-from cudamatrix.watch.propose import Candidate, find_candidates
-from cudamatrix.watch.summary import to_markdown, to_text
-from cudamatrix.watch.trial import Outcome, Trials, adopt
 
 
 @click.command("watch")
@@ -55,10 +55,10 @@ def command(
 
 def _picked(candidates: list[Candidate], patterns: tuple[str, ...]) -> list[Candidate]:
     def matches(candidate: Candidate, pattern: str) -> bool:
-        return any(fnmatch(image.id, pattern.lower()) for image in candidate.images)
+        return any(fnmatch(row.id, pattern.lower()) for row in candidate.images)
 
     for pattern in patterns:
         if not any(matches(candidate, pattern) for candidate in candidates):
-            known = ", ".join(image.id for candidate in candidates for image in candidate.images) or "none"
+            known = ", ".join(row.id for candidate in candidates for row in candidate.images) or "none"
             raise InputError(f"No proposed image is {pattern}. The proposed ones are: {known}.")
     return [c for c in candidates if not patterns or any(matches(c, pattern) for pattern in patterns)]

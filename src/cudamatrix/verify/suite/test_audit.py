@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 
 import pytest
 
-from cudamatrix.audit.result import Audit
-from cudamatrix.audit.run import audit_image
-from cudamatrix.engine import connect
-from cudamatrix.facts.versions import Version
 from cudamatrix.findings import Finding, has_error
+from cudamatrix.image.engine import connect
+from cudamatrix.rules.versions import Version
+from cudamatrix.verify.audit.result import Audit
+from cudamatrix.verify.audit.run import audit_image
 from cudamatrix.verify.job import Job
 
 Conclude = Callable[[str, Sequence[Finding]], None]

@@ -1,0 +1,54 @@
+"""What differs between an image of the matrix and its copy on a new release."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cudamatrix.ci.watch.measure import Measured
+from cudamatrix.image.build.plan import Plan
+from cudamatrix.lock.model import LayerName
+from cudamatrix.rules.code import driver_for_ptx
+
+_LAYERS: tuple[LayerName, ...] = ("cuda", "torch", "nvcc", "packages", "sdist")
+
+
+def compare(old: Plan, new: Plan, before: Measured | None, after: Measured | None) -> dict[str, Any]:
+    """What needs both measurements is null without them. A null driver is one that our tables do not know yet."""
+    changes: dict[str, Any] = {
+        "baseline": old.row.id,
+        "driver": {"before": _text(old.row.driver), "after": _text(new.row.driver)},
+        "libraries": _libraries(old, new),
+        **dict.fromkeys(("gpus", "targets", "ptx", "ptx_driver", "size")),
+    }
+    if before and after:
+        changes |= {
+            "gpus": _difference(before.gpus, after.gpus),
+            "targets": _difference(before.targets, after.targets),
+            "ptx": {"before": str(before.ptx), "after": str(after.ptx)},
+            "ptx_driver": {"before": _text(driver_for_ptx(before.ptx)), "after": _text(driver_for_ptx(after.ptx))},
+            "size": {"before": before.size, "after": after.size} if before.size and after.size else None,
+        }
+    return changes
+
+
+def _difference(before: Sequence[int], after: Sequence[int]) -> dict[str, list[int]]:
+    return {"gained": sorted({*after} - {*before}), "lost": sorted({*before} - {*after}), "after": sorted(after)}
+
+
+def _libraries(old: Plan, new: Plan) -> list[dict[str, str | None]]:
+    before, after = _versions(old), _versions(new)
+    return [
+        {"name": name, "before": before.get(name), "after": after.get(name)}
+        for name in sorted(before | after)
+        if before.get(name) != after.get(name)
+    ]
+
+
+def _versions(plan: Plan) -> dict[str, str]:
+    """Python, CUDA, torch and the row's own packages. nvidia-cublas-cu12 and nvidia-cublas are one library."""
+    packages = [package for name in _LAYERS for package in plan.lock.layers.get(name, ())]
+    suffix = f"-cu{plan.row.stack.cuda.major}"
+    return {"python": str(plan.lock.python)} | {p.name.removesuffix(suffix): p.version for p in packages}
+
+
+def _text(value: object) -> str | None:
+    return None if value is None else str(value)

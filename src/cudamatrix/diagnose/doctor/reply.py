@@ -1,0 +1,63 @@
+"""A diagnosis for the terminal, or as a reply that a maintainer can post."""
+
+import re
+import textwrap
+
+from cudamatrix.console import table
+from cudamatrix.diagnose.doctor.diagnosis import Diagnosis
+from cudamatrix.findings import Finding
+
+_VERDICTS = {
+    "not-your-environment": "This is not your environment: nothing here points at the GPU, the driver or CUDA.",
+    "cannot-tell": "Cannot tell: nothing here shows a known fault, and there is too little to rule one out.",
+}
+_SHOWN_IMAGES = 5
+
+
+def to_text(diagnosis: Diagnosis) -> str:
+    parts = [table(_facts(diagnosis)), *(finding.to_text() for finding in diagnosis.findings), *_closing(diagnosis)]
+    if diagnosis.ask:
+        parts.append(f"This prints the facts that are missing:\n  {diagnosis.ask}")
+    return "\n\n".join(parts)
+
+
+def to_markdown(diagnosis: Diagnosis) -> str:
+    """The report's own words stand only in code blocks, or escaped, so they cannot add links, images or mentions."""
+    parts = ["\n".join(f"- **{_escaped(name)}:** {_escaped(value)}" for name, value in _facts(diagnosis))]
+    parts += [_section(finding) for finding in diagnosis.findings]
+    parts += map(_escaped, _closing(diagnosis))
+    if diagnosis.ask:
+        parts.append(f"Please run this and paste what it prints:\n\n    {diagnosis.ask}")
+    return "\n\n".join(parts)
+
+
+def _facts(diagnosis: Diagnosis) -> list[tuple[str, str]]:
+    host = diagnosis.host
+    driver = f"{host.driver or 'unknown'}" + (f", for CUDA up to {host.ceiling}" if host.ceiling else "")
+    own = dict(diagnosis.facts)
+    known = [("GPU", host.gpus_text() or "unknown"), ("Driver", driver)]
+    return [*((name, value) for name, value in known if name not in own), *diagnosis.facts]
+
+
+def _closing(diagnosis: Diagnosis) -> list[str]:
+    parts = [_VERDICTS[diagnosis.verdict]] if diagnosis.verdict in _VERDICTS else []
+    parts += diagnosis.notes
+    if diagnosis.images:
+        more = ", and more" if len(diagnosis.images) > _SHOWN_IMAGES else ""
+        parts.append(f"Images that fit: {', '.join(row.id for row in diagnosis.images[:_SHOWN_IMAGES])}{more}.")
+    return parts
+
+
+def _section(finding: Finding) -> str:
+    parts = [f"### {'Cause' if finding.severity == 'error' else 'Worth checking'}: `{finding.cause}`"]
+    parts += [textwrap.indent(finding.evidence, "    "), _escaped(finding.message)]
+    parts += ["\n".join(f"- {_escaped(line)}" for line in finding.remedy.splitlines())]
+    return "\n\n".join([*filter(None, parts), f"More in cudamatrix's `{finding.docs}`."])
+
+
+def _escaped(text: str) -> str:
+    """Code spans are kept. They are ours: a paste loses its backticks when it is read."""
+    pieces = re.split(r"(`[^`]*`)", text)
+    pieces[::2] = [re.sub(r"[\\*\[\]<>#~&]|(?<!\w)_|_(?!\w)", r"\\\g<0>", piece) for piece in pieces[::2]]
+    pieces[::2] = [re.sub(r"\S{0,200}(?:@|://|www\.)\S*", r"`\g<0>`", piece) for piece in pieces[::2]]
+    return "".join(pieces)

@@ -1,0 +1,76 @@
+"""What is known about one machine."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from cudamatrix.rules.facts.gpus import parse_device, sm_of_cut_name
+from cudamatrix.rules.facts.toolkits import toolkits
+from cudamatrix.rules.versions import Version
+
+QUERY = "nvidia-smi --query-gpu=name,compute_cap,driver_version --format=csv"
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """`sm` is None where the name does not settle it. `foreign` is Device.reason, for what is no CUDA GPU."""
+
+    name: str
+    sm: int | None
+    foreign: str = ""
+
+    @classmethod
+    def named(cls, name: str) -> "Gpu":
+        name = " ".join(name.replace("`", "").split())[:100]
+        if name.endswith(("...", "…")):
+            return cls(name, sm_of_cut_name(name))
+        try:
+            device = parse_device(name)
+        except ValueError:
+            return cls(name, None)
+        return cls(name, device.sm, device.reason)
+
+    def __str__(self) -> str:
+        return f"{self.name} (sm_{self.sm})" if self.sm and self.name != f"sm_{self.sm}" else self.name
+
+
+@dataclass(frozen=True)
+class Host:
+    """`ceiling` is nvidia-smi's "CUDA Version": the newest CUDA that the driver knows, not one that is installed."""
+
+    gpus: tuple[Gpu, ...] = ()
+    driver: Version | None = None
+    ceiling: Version | None = None
+    arm: bool = False
+
+    @property
+    def arch(self) -> tuple[int, ...]:
+        return tuple(sorted({gpu.sm for gpu in self.gpus if gpu.sm}))
+
+    @property
+    def unidentified(self) -> list[Gpu]:
+        return [gpu for gpu in dict.fromkeys(self.gpus) if not gpu.sm and not gpu.foreign]
+
+    @property
+    def driver_or_branch(self) -> Version | None:
+        """The driver, else the branch that its ceiling implies."""
+        if self.driver or not self.ceiling:
+            return self.driver
+        known = [toolkit.driver.major for toolkit in toolkits().values() if toolkit.version <= self.ceiling]
+        return Version.parse(str(known[-1])) if known else None
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "gpus": [{"name": gpu.name, "sm": gpu.sm} for gpu in self.gpus],
+            "driver": str(self.driver) if self.driver else None,
+            "driver_cuda": str(self.ceiling) if self.ceiling else None,
+        }
+
+    def gpus_text(self) -> str:
+        counts = {gpu: self.gpus.count(gpu) for gpu in dict.fromkeys(self.gpus)}
+        return " + ".join(f"{count} x {gpu}" if count > 1 else str(gpu) for gpu, count in counts.items())
+
+    def __str__(self) -> str:
+        driver = f"driver {self.driver}" if self.driver else "driver unknown"
+        if self.ceiling:
+            driver += f" (for CUDA up to {self.ceiling})"
+        return f"{self.gpus_text() or 'GPU unknown'}, {driver}"

@@ -1,0 +1,163 @@
+"""Build an image: only the stages that the engine lacks, then the canonical config."""
+
+import re
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from pathlib import Path
+from threading import Thread
+from typing import Any
+
+from filelock import FileLock
+
+from cudamatrix.console import note
+from cudamatrix.errors import FailedError
+from cudamatrix.files import cache_folder, holding_cache
+from cudamatrix.image.build.config import image_id, labels_of, load_with_config
+from cudamatrix.image.build.context import Contexts
+from cudamatrix.image.build.link import alone, link
+from cudamatrix.image.build.log import BuildLog, StageLog
+from cudamatrix.image.build.plan import INPUTS_LABEL, Plan, packages_of
+from cudamatrix.image.build.preflight import require_amd64, require_space
+from cudamatrix.image.build.stages import Stage
+from cudamatrix.image.engine import Engine
+from cudamatrix.lock.fetch import fetch
+
+
+@dataclass(frozen=True)
+class Built:
+    """`reference` names this very image to the engine, whatever happens to the tag."""
+
+    id: str
+    tag: str
+    image_id: str
+    size: int
+    reference: str
+    layers: tuple[str, ...]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"id": self.id, "tag": self.tag, "image_id": self.image_id, "size": self.size}
+
+
+def find_built(engine: Engine, plan: Plan, tag: str | None = None) -> Built | None:
+    """The image under the plan's tag, if it was made from the plan's inputs."""
+    tag = tag or plan.row.tag
+    inspected = engine.inspect(tag)
+    if inspected is None or labels_of(inspected).get(INPUTS_LABEL) != plan.inputs:
+        return None
+    layers = tuple(inspected["RootFS"]["Layers"])
+    return Built(plan.row.id, tag, image_id(engine, inspected), inspected["Size"], inspected["Id"], layers)
+
+
+def require_built(engine: Engine, plan: Plan) -> Built:
+    if built := find_built(engine, plan):
+        return built
+    state = "was built from other inputs" if engine.inspect(plan.row.tag) else "is not built"
+    raise FailedError(f"{plan.row.id} {state}. Run `cudamatrix build {plan.row.id}`.")
+
+
+class Builder:
+    """With `no_cache`, every stage is built anew, but only once however many images share it."""
+
+    def __init__(self, engine: Engine, *, no_cache: bool = False) -> None:
+        self.engine = engine
+        self.no_cache = no_cache
+        self._fresh: set[str] = set()
+
+    def build(self, plan: Plan, tag: str | None = None) -> Built:
+        tag = tag or plan.row.tag
+        if not self.no_cache and (built := find_built(self.engine, plan, tag)):
+            note(f"{plan.row.id}: up to date")
+            return built
+        note(f"{plan.row.id}: building")
+        require_amd64(self.engine)
+        with holding_cache():
+            return self._build(plan, tag)
+
+    def _build(self, plan: Plan, tag: str) -> Built:
+        if stages := self._lacking(plan.last):
+            require_space(self.engine, stages)
+            fetch(plan.lock, packages_of(stages))
+            if plan.lock.base and self.engine.inspect(plan.lock.base) is None:
+                note(f"  pulling {plan.lock.base}")
+                self.engine.pull(plan.lock.base)
+            self._build_stages(stages, plan.matrix.make_results_folder(plan.row) / "build.log")
+        replaced = self.engine.inspect(tag)
+        load_with_config(self.engine, plan, tag)
+        self._remove_if_unnamed(replaced if INPUTS_LABEL in labels_of(replaced) else None)
+        built = find_built(self.engine, plan, tag)
+        if built is None:
+            raise FailedError(f"Another build took the tag {tag} at the same time. Build again.")
+        return built
+
+    def _has(self, stage: Stage) -> bool:
+        return (not self.no_cache or stage.tag in self._fresh) and self.engine.inspect(stage.tag) is not None
+
+    def _lacking(self, stage: Stage, found: list[Stage] | None = None) -> list[Stage]:
+        found = [] if found is None else found
+        if stage not in found and not self._has(stage):
+            for needed in stage.needs:
+                self._lacking(needed, found)
+            found.append(stage)
+        return found
+
+    def _build_stages(self, stages: list[Stage], log_path: Path) -> None:
+        """All at once: the engine takes in a stage's files while it still builds the stages below."""
+        sent = {stage: alone(self.engine, stage) or stage for stage in stages}
+        done: dict[Stage, Future[None]] = {stage: Future() for stage in stages}
+
+        def wait_for(needs: Iterable[Stage]) -> None:
+            for needed in done.keys() & needs:
+                done[needed].result()
+
+        def work(stage: Stage) -> None:
+            try:
+                # A second run that wants the same stage waits here, and then finds it built.
+                with FileLock(cache_folder() / "stages" / f"{stage.key}.lock"):
+                    if not self._has(stage):
+                        self._build_stage(stage, sent[stage], contexts, wait_for, StageLog(log, stage.name))
+                done[stage].set_result(None)
+            except BaseException as error:
+                done[stage].set_exception(error)
+
+        with Contexts([*sent.values()]) as contexts, log_path.open("w", encoding="utf-8", buffering=1) as file:
+            log = BuildLog(file)
+            for stage in stages:
+                # Not a pool's threads, for which an interrupted run would have to wait.
+                Thread(target=work, args=[stage], daemon=True).start()
+            wait(done.values())
+        for outcome in done.values():
+            outcome.result()
+
+    def _build_stage(
+        self, stage: Stage, sent: Stage, contexts: Contexts, wait_for: Callable[[Iterable[Stage]], None], log: StageLog
+    ) -> None:
+        """The time that is shown leaves out the waiting for the stages below."""
+        replaced, started = self.engine.inspect(stage.tag), 0.0
+
+        def start_after(needs: Iterable[Stage]) -> None:
+            nonlocal started
+            before = time.monotonic()
+            wait_for(needs)
+            started = started + time.monotonic() - before if started else time.monotonic()
+
+        context = contexts.stream(sent, lambda: start_after(sent.needs))
+        try:
+            self.engine.build(context, sent.tag, log.write, no_cache=self.no_cache)
+        except FailedError as error:
+            wait_for(sent.needs)  # Their failure is not this stage's.
+            reason = re.sub(r"cudamatrix-run \d+ ", "", str(error))
+            details = filter(None, [log.excerpt(), reason, log.advice(), f"The full log is {log.path}"])
+            raise FailedError("\n".join([f"The stage `{stage.name}` failed.", *details])) from None
+        if sent is not stage:
+            link(self.engine, stage, sent, lambda: start_after(stage.needs))
+        self._fresh.add(stage.tag)
+        self._remove_if_unnamed(replaced)
+        note(f"  {stage.name:<24}{time.monotonic() - started:6.1f} s")
+
+    def _remove_if_unnamed(self, replaced: dict[str, Any] | None) -> None:
+        """Remove an image of ours that has lost its tag, unless someone gave it another."""
+        now = self.engine.inspect(replaced["Id"]) if replaced else None
+        if now and not now.get("RepoTags") and not now.get("RepoDigests"):
+            self.engine.remove(now["Id"])

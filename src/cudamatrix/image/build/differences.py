@@ -1,0 +1,60 @@
+"""Which files differ between the layers of two images."""
+
+import hashlib
+import tarfile
+import tempfile
+from collections.abc import Collection
+from typing import IO
+
+from cudamatrix.files import cache_folder
+from cudamatrix.image.build.config import save_layers
+from cudamatrix.image.engine import Engine
+
+# By path, each property that the layer's digest depends on.
+Listing = dict[str, dict[str, object]]
+
+
+def differing_files(engine: Engine, first: str, second: str, layers: Collection[int]) -> dict[int, list[str]]:
+    """For each of these layers, lines such as "/src/a.o: content, size"."""
+    before, after = _listings(engine, first, layers), _listings(engine, second, layers)
+    return {index: compare_listings(before.get(index, {}), after.get(index, {})) for index in layers}
+
+
+def compare_listings(before: Listing, after: Listing) -> list[str]:
+    lines = []
+    for path in sorted(before.keys() | after.keys()):
+        if path not in before or path not in after:
+            lines.append(f"{path}: only in the {'rebuilt' if path in after else 'first'} image")
+        elif changed := [name for name, value in before[path].items() if after[path][name] != value]:
+            lines.append(f"{path}: {', '.join(changed)}")
+    return lines
+
+
+def list_layer(stream: IO[bytes]) -> Listing:
+    listing: Listing = {}
+    with tarfile.open(fileobj=stream, mode="r|*", bufsize=1 << 16) as layer:
+        for member in layer:
+            digest = hashlib.sha256()
+            if member.isfile() and (content := layer.extractfile(member)):
+                while chunk := content.read(1 << 20):
+                    digest.update(chunk)
+            listing[f"/{member.name}"] = {
+                "content": digest.digest(),
+                "size": member.size,
+                "type": member.type,
+                "link": member.linkname,
+                "mode": member.mode & 0o7777,
+                "owner": (member.uid, member.gid),
+                "owner's name": (member.uname, member.gname),
+                "date": member.mtime,
+                "attributes": member.pax_headers,
+            }
+    return listing
+
+
+def _listings(engine: Engine, reference: str, layers: Collection[int]) -> dict[int, Listing]:
+    with tempfile.TemporaryFile(dir=cache_folder()) as saved:
+        paths = save_layers(engine, reference, saved)
+        saved.seek(0)
+        with tarfile.open(fileobj=saved) as tar:
+            return {i: list_layer(stream) for i in layers if i < len(paths) and (stream := tar.extractfile(paths[i]))}

@@ -1,0 +1,74 @@
+"""What a set of inputs is known to give, recorded beside the lock."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from cudamatrix.errors import InputError
+from cudamatrix.files import write_text
+from cudamatrix.image.build.builder import Built
+from cudamatrix.image.build.contents import contents_digest
+from cudamatrix.image.build.plan import Plan
+from cudamatrix.image.engine import Engine
+
+
+class RecordedImage(BaseModel):
+    engine: str
+    image_id: str
+    layers: list[str]
+
+
+class Expected(BaseModel):
+    """`contents` holds on every engine, and each of `images` on one kind of engine."""
+
+    version: Literal[1] = 1
+    inputs: str
+    contents: str
+    images: list[RecordedImage]
+
+    @property
+    def image_ids(self) -> list[str]:
+        return [image.image_id for image in self.images]
+
+    def made_by(self, engine: Engine) -> RecordedImage | None:
+        return next((image for image in self.images if image.engine == engine_kind(engine)), None)
+
+
+def engine_kind(engine: Engine) -> str:
+    """Such as "docker 20.10 overlay2". Its version and its storage driver decide how it writes a layer."""
+    return f"{'.'.join(engine.name.split('.')[:2])} {engine.info.get('Driver')}"
+
+
+def expected_path(plan: Plan) -> Path:
+    return plan.matrix.folder_of(plan.row) / "expected.json"
+
+
+def read_expected(plan: Plan) -> Expected | None:
+    """None if nothing is recorded, or if the record is for other inputs."""
+    path = expected_path(plan)
+    if not path.exists():
+        return None
+    try:
+        expected = Expected.model_validate_json(path.read_text(encoding="utf-8-sig", errors="replace"))
+    except ValidationError:
+        raise InputError(f"{path} is not a record of format version 1. Restore it, or delete it.") from None
+    return expected if expected.inputs == plan.inputs else None
+
+
+def write_expected(plan: Plan, expected: Expected) -> None:
+    write_text(expected_path(plan), expected.model_dump_json(indent=2) + "\n")
+
+
+def is_as_recorded(engine: Engine, expected: Expected, reference: str, image_id: str) -> bool:
+    """By its id, or else by its contents, since an engine of another kind gives the same files another id."""
+    return image_id in expected.image_ids or contents_digest(engine, reference) == expected.contents
+
+
+def record(engine: Engine, plan: Plan, built: Built) -> None:
+    """Other engines' ids stay, if they are for the same contents."""
+    old, contents = read_expected(plan), contents_digest(engine, built.reference)
+    ours = RecordedImage(engine=engine_kind(engine), image_id=built.image_id, layers=[*built.layers])
+    others = [image for image in old.images if image.engine != ours.engine] if old and old.contents == contents else []
+    images = sorted([*others, ours], key=lambda image: image.engine)
+    write_expected(plan, Expected(inputs=plan.inputs, contents=contents, images=images))

@@ -1,0 +1,122 @@
+"""The files that a Dockerfile may ADD or COPY. Each has a digest that is known before it is made."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import Any, Protocol
+
+from cudamatrix.files import PACKAGE
+from cudamatrix.image.install import EPOCH, PREFIX
+from cudamatrix.image.install.archive import LayerArchive, Sink
+from cudamatrix.image.install.copies import CopyLayer
+from cudamatrix.image.install.layers import ModulesLayer, PackageLayer
+from cudamatrix.lock.model import Lock
+from cudamatrix.lock.sources.package import Package
+from cudamatrix.matrix.model import Matrix, Row
+from cudamatrix.rules.code import Code, fits_gpu
+from cudamatrix.rules.facts.gpus import architectures
+from cudamatrix.rules.facts.packages import package_facts
+
+PROBE_HOME = "/opt/cudamatrix"
+_PROBE_LAUNCHER = f'#!/bin/sh\nexec {PREFIX}/bin/python -B {PROBE_HOME}/probe "$@"\n'
+
+
+class Content(Protocol):
+    @property
+    def digest(self) -> str: ...
+
+    @property
+    def packages(self) -> Sequence[Package]: ...
+
+    @property
+    def date(self) -> int: ...
+
+    def write(self, archive: LayerArchive) -> None: ...
+
+
+@dataclass(frozen=True)
+class FixedFiles:
+    """A few small files, by their paths in the image."""
+
+    files: Mapping[str, bytes]
+    packages: tuple[()] = ()
+    date: int = EPOCH
+
+    @property
+    def digest(self) -> str:
+        return sha256(repr(sorted(self.files.items())).encode()).hexdigest()
+
+    def write(self, archive: LayerArchive) -> None:
+        for path, data in sorted(self.files.items()):
+            archive.add_bytes(path, data, executable=data.startswith(b"#!"))
+
+
+# A script as it is, or an archive that is made when it is needed.
+Input = bytes | Content
+
+
+def digest_of(source: Input) -> str:
+    return sha256(source).hexdigest() if isinstance(source, bytes) else source.digest
+
+
+def write_input(source: Input, sink: Sink) -> None:
+    if isinstance(source, bytes):
+        sink.write(source)
+    else:
+        archive = LayerArchive(sink, source.date)
+        source.write(archive)
+        archive.close()
+
+
+def inputs_of(matrix: Matrix, row: Row, lock: Lock) -> dict[str, Input]:
+    inputs: dict[str, Input] = {f"{name}.tar": PackageLayer.of(lock, name) for name in lock.layers}
+    inputs |= {f"steps/{name}": _source(f"image/steps/{name}") for name in ("dpkg.sh", "sdist.sh")}
+    inputs["steps.tar"] = FixedFiles({f"{PROBE_HOME}/caches.py": _source("image/steps/caches.py")})
+    if "torch" in lock.layers:
+        inputs["torch-modules.tar"] = ModulesLayer.of(lock, "torch")
+    inputs["probe.tar"] = _probe_files(row, lock)
+    inputs["copy.tar"] = CopyLayer(matrix.folder, row.copy)
+    return inputs
+
+
+def probe_spec(row: Row, lock: Lock) -> dict[str, Any]:
+    """What the probe holds the image to. It gets the answers of our rules, so that it needs no copy of them."""
+    facts = package_facts()
+    torch = lock.find("torch")
+    names = [package.name for package in lock.packages if package.kind != "deb"]
+    known = sorted({*architectures(), *row.stack.arch})
+    codes = [*(Code("sass", sm) for sm in known), *(Code("ptx", sm) for sm in known)]
+    return {
+        "version": 1,
+        "id": row.id,
+        "cuda": str(row.stack.cuda),
+        "torch": torch.version if torch else None,
+        "arch": list(row.stack.arch),
+        "targets": row.targets,
+        "driver": str(row.driver) if row.driver else None,
+        "runs_on": {str(sm): [str(code) for code in codes if fits_gpu(code, sm)] for sm in row.stack.arch},
+        "headers": any(name.startswith("nvidia-cuda-runtime") for name in names),
+        "nvcc": row.nvcc,
+        "opened_names": [entry.name for entry in facts.opened_names],
+        "frameworks": [module for start, module in facts.frameworks.items() if any(n.startswith(start) for n in names)],
+        "imports": list(row.imports),
+    }
+
+
+def _probe_files(row: Row, lock: Lock) -> FixedFiles:
+    files = {f"{PROBE_HOME}/probe/{path.name}": _source(f"probe/{path.name}") for path in PACKAGE.glob("probe/*.py")}
+    return FixedFiles(
+        files
+        | {
+            f"{PROBE_HOME}/image.json": json.dumps(probe_spec(row, lock)).encode() + b"\n",
+            f"{PROBE_HOME}/probe.sh": _source("image/steps/probe.sh"),
+            f"{PROBE_HOME}/bin/cudamatrix-run": _source("image/steps/run.sh"),
+            f"{PROBE_HOME}/bin/cudamatrix-probe": _PROBE_LAUNCHER.encode(),
+        }
+    )
+
+
+def _source(name: str) -> bytes:
+    # As text, so that a checkout with CRLF line endings gives the same image.
+    return (PACKAGE / name).read_text(encoding="utf-8").encode()

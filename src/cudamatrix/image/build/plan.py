@@ -1,0 +1,78 @@
+"""All that is known of an image before it is built."""
+
+import json
+from dataclasses import dataclass
+from hashlib import sha256
+
+from cudamatrix.image.build.inputs import Input, inputs_of
+from cudamatrix.image.build.stages import Stage, split_stages
+from cudamatrix.image.render import render
+from cudamatrix.lock.model import Lock
+from cudamatrix.lock.sources.package import Package
+from cudamatrix.matrix.model import Matrix, Row
+
+INPUTS_LABEL = "io.cudamatrix.inputs"
+LAYERS_LABEL = "io.cudamatrix.layers"
+
+
+@dataclass(frozen=True)
+class Plan:
+    matrix: Matrix
+    row: Row
+    lock: Lock
+    dockerfile: str
+    last: Stage
+
+    @classmethod
+    def of(cls, matrix: Matrix, row: Row, lock: Lock) -> "Plan":
+        dockerfile = render(matrix, row, lock)
+        return cls(matrix, row, lock, dockerfile, split_stages(dockerfile, inputs_of(matrix, row, lock)))
+
+    @property
+    def inputs(self) -> str:
+        """The digest of the locked files, the Dockerfile, the probe, the installer's version and the copied files."""
+        inputs = [self.last.key, self.last.variables, self._description()]
+        return "sha256:" + sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return self._description() | {INPUTS_LABEL: self.inputs, LAYERS_LABEL: ",".join(self.last.layer_names)}
+
+    @property
+    def stages(self) -> list[Stage]:
+        """Every stage that the image needs, each after those that it needs."""
+        ordered: dict[Stage, None] = {}
+
+        def visit(stage: Stage) -> None:
+            for needed in stage.needs:
+                if needed not in ordered:
+                    visit(needed)
+            ordered[stage] = None
+
+        visit(self.last)
+        return list(ordered)
+
+    def _description(self) -> dict[str, str]:
+        row, torch = self.row, self.lock.find("torch")
+        arch = ", ".join(f"sm_{sm}" for sm in row.stack.arch)
+        contents = f"CUDA {row.stack.cuda}" + (f" and torch {torch.version}" if torch else "")
+        return {
+            "org.opencontainers.image.title": row.id,
+            "org.opencontainers.image.description": f"{contents} for {arch}",
+            "io.cudamatrix.version": "1",
+            "io.cudamatrix.id": row.id,
+            "io.cudamatrix.cuda": str(row.stack.cuda),
+            "io.cudamatrix.torch": torch.version if torch else "",
+            "io.cudamatrix.arch": ",".join(map(str, row.stack.arch)),
+            "io.cudamatrix.driver": str(row.driver or ""),
+        }
+
+
+def files_of(stages: list[Stage]) -> dict[str, Input]:
+    return {name: source for stage in stages for name, source in stage.files.items()}
+
+
+def packages_of(stages: list[Stage]) -> list[Package]:
+    return [
+        package for source in files_of(stages).values() if not isinstance(source, bytes) for package in source.packages
+    ]

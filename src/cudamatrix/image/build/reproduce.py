@@ -1,0 +1,87 @@
+"""Rebuild every layer of an image, and compare the result with the built image and with the recorded id."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from secrets import token_hex
+from typing import Literal
+
+from cudamatrix.image.build.builder import Builder, Built, find_built
+from cudamatrix.image.build.config import layer_names
+from cudamatrix.image.build.contents import contents_digest
+from cudamatrix.image.build.differences import differing_files
+from cudamatrix.image.build.expected import engine_kind, read_expected
+from cudamatrix.image.build.plan import Plan
+from cudamatrix.image.build.stages import STAGE_REPOSITORY
+from cudamatrix.image.engine import Engine
+
+
+@dataclass(frozen=True)
+class LayerDifference:
+    index: int
+    name: str
+    files: list[str]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    name: str
+    status: Literal["passed", "failed", "not-run"]
+    detail: str
+    layers: list[LayerDifference] = field(default_factory=list)
+
+
+def reproduce(engine: Engine, plan: Plan) -> tuple[Built, list[Comparison]]:
+    first = find_built(engine, plan)
+    if first is None and read_expected(plan) is None:
+        first = Builder(engine).build(plan)
+    if first is None:
+        rebuilt = Builder(engine, no_cache=True).build(plan)
+        skipped = Comparison("same-as-built", "not-run", "the image was not built here before")
+        return rebuilt, [skipped, *_against_the_record(engine, plan, rebuilt)]
+
+    # Under a tag of its own, so that the first image stays the one that the user has.
+    tag = f"{STAGE_REPOSITORY}:rebuilt-{token_hex(8)}"
+    try:
+        rebuilt = Builder(engine, no_cache=True).build(plan, tag)
+        return rebuilt, [_compare_with_image(engine, plan, first, rebuilt), *_against_the_record(engine, plan, rebuilt)]
+    finally:
+        engine.remove(tag)
+
+
+def compare_with_record(engine: Engine, plan: Plan, built: Built) -> Comparison:
+    expected = read_expected(plan)
+    if expected is None:
+        return Comparison("same-as-recorded", "not-run", "no id is recorded for these inputs")
+    if built.image_id in expected.image_ids:
+        return Comparison("same-as-recorded", "passed", built.image_id)
+    recorded = expected.made_by(engine)
+    if recorded is None:
+        return Comparison("same-as-recorded", "not-run", f"no id is recorded for {engine_kind(engine)}")
+    names = _differing_layers(plan, recorded.layers, built.layers)
+    detail = f"{built.image_id} is not the recorded {recorded.image_id}"
+    return Comparison("same-as-recorded", "failed", detail, [LayerDifference(i, name, []) for i, name in names.items()])
+
+
+def _against_the_record(engine: Engine, plan: Plan, built: Built) -> list[Comparison]:
+    by_id, expected = compare_with_record(engine, plan, built), read_expected(plan)
+    if expected is None or by_id.status != "not-run":
+        return [by_id]
+    found = contents_digest(engine, built.reference)
+    if found == expected.contents:
+        return [by_id, Comparison("same-contents", "passed", f"every file and setting is as recorded: {found}")]
+    return [by_id, Comparison("same-contents", "failed", f"{found} is not the recorded {expected.contents}")]
+
+
+def _compare_with_image(engine: Engine, plan: Plan, first: Built, rebuilt: Built) -> Comparison:
+    if first.image_id == rebuilt.image_id:
+        return Comparison("same-as-built", "passed", first.image_id)
+    names = _differing_layers(plan, first.layers, rebuilt.layers)
+    files = differing_files(engine, first.reference, rebuilt.reference, names) if names else {}
+    detail = f"{rebuilt.image_id} is not {first.image_id}" + ("" if names else "; only their configs differ")
+    return Comparison("same-as-built", "failed", detail, [LayerDifference(i, n, files[i]) for i, n in names.items()])
+
+
+def _differing_layers(plan: Plan, first: Sequence[str], second: Sequence[str]) -> dict[int, str]:
+    names = layer_names(plan.labels, max(len(first), len(second)))
+    return {index: names[index] for index, (a, b) in enumerate(zip_longest(first, second)) if a != b}

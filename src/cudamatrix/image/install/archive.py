@@ -1,0 +1,80 @@
+"""A tar archive whose bytes depend only on what is added to it."""
+
+import io
+import posixpath
+import tarfile
+from typing import IO, Protocol
+
+from cudamatrix.errors import FailedError
+from cudamatrix.image.install import EPOCH
+
+_CHUNK = 1 << 20
+# An archive's folders replace the modes of those in the image.
+_FOLDER_MODES = {"tmp": 0o1777, "var/tmp": 0o1777, "root": 0o700}
+
+
+class Sink(Protocol):
+    def write(self, data: bytes, /) -> object: ...
+
+
+def inside(name: str) -> str:
+    """A member's name as a clean relative path. Refuses one that climbs out."""
+    path = posixpath.normpath(name)
+    if path.startswith("/") or path.split("/")[0] == "..":
+        raise FailedError(f"The archive member {name!r} would be written outside its folder.")
+    return path
+
+
+class LayerArchive:
+    """Paths are absolute paths in the image. Everything belongs to root, is readable by all and has one date."""
+
+    def __init__(self, sink: Sink, date: int = EPOCH) -> None:
+        self._sink, self._date = sink, date
+        self._folders = {"", "."}
+        self._links: set[str] = set()
+
+    def add_file(self, path: str, stream: IO[bytes], size: int, *, executable: bool = False) -> None:
+        self._header(path, tarfile.REGTYPE, 0o755 if executable else 0o644, size=size)
+        left = size
+        while left:
+            chunk = stream.read(min(left, _CHUNK))
+            if not chunk:
+                raise FailedError(f"The content of {path} ended early. Was it changed during the build?")
+            self._sink.write(chunk)
+            left -= len(chunk)
+        self._sink.write(bytes(-size % tarfile.BLOCKSIZE))
+
+    def add_bytes(self, path: str, data: bytes, *, executable: bool = False) -> None:
+        self.add_file(path, io.BytesIO(data), len(data), executable=executable)
+
+    def add_link(self, path: str, target: str) -> None:
+        self._header(path, tarfile.SYMTYPE, 0o777, target=target)
+
+    def add_folder(self, path: str) -> None:
+        name = inside(path.lstrip("/"))
+        if name not in self._folders:
+            self._header(name, tarfile.DIRTYPE, _FOLDER_MODES.get(name, 0o755))
+            self._folders.add(name)
+
+    def add_member(self, path: str, tar: tarfile.TarFile, member: tarfile.TarInfo) -> None:
+        """Copy a file or a link from another archive. Builders differ on hard links, so they become symbolic."""
+        if member.issym():
+            self.add_link(path, member.linkname)
+        elif member.islnk():
+            self.add_link(path, posixpath.relpath(f"/{inside(member.linkname)}", f"/{inside(member.name)}/.."))
+        elif member.isfile() and (stream := tar.extractfile(member)):
+            self.add_file(path, stream, member.size, executable=bool(member.mode & 0o111))
+
+    def close(self) -> None:
+        self._sink.write(bytes(2 * tarfile.BLOCKSIZE))
+
+    def _header(self, path: str, kind: bytes, mode: int, size: int = 0, target: str = "") -> None:
+        name = inside(path.lstrip("/"))
+        if kind == tarfile.DIRTYPE and name in self._links:
+            raise FailedError(f"An archive writes through the link /{name}, which could lead outside its folder.")
+        self.add_folder(posixpath.dirname(name))
+        if kind == tarfile.SYMTYPE:
+            self._links.add(name)
+        info = tarfile.TarInfo(name)
+        info.type, info.mode, info.size, info.linkname, info.mtime = kind, mode, size, target, self._date
+        self._sink.write(info.tobuf(tarfile.GNU_FORMAT, "utf-8", "surrogateescape"))

@@ -1,0 +1,95 @@
+"""The archive of the user's own files, from a row's `copy:`."""
+
+import os
+import re
+import stat
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from hashlib import sha256
+from pathlib import Path, PurePosixPath
+from types import SimpleNamespace
+
+from docker.utils.build import exclude_paths
+
+from cudamatrix.errors import FailedError, InputError
+from cudamatrix.image.install import MTIMES
+from cudamatrix.image.install.archive import LayerArchive
+from cudamatrix.image.install.debian import merged_usr
+
+# These differ from checkout to checkout, or from run to run, and would make every build a new image.
+_ALWAYS_IGNORED = ["**/.git", "**/.nox", "**/.cudamatrix", "**/__pycache__"]
+# A file goes into these, as with cp, even without the closing slash. An archive would replace the folder by the file.
+_KNOWN_FOLDER = re.compile(
+    r"/(home|media|mnt|opt|root|run|srv|tmp|var(/(cache|lib|log|opt|tmp))?|etc/([\w.-]+\.d|apt|default|ssl(/certs)?))"
+    r"|(/usr(/local(/cuda)?)?|/opt/(python|cuda|cudamatrix))?(/(s?bin|etc|include|lib|lib64|share))?"
+    r"|/usr(/local)?/src|/usr/lib/x86_64-linux-gnu|/usr/local/share/ca-certificates"
+    r"|/opt/python/lib/python[\d.]+(/site-packages)?"
+)
+
+
+@dataclass(frozen=True)
+class CopyLayer:
+    folder: Path
+    copy: Mapping[str, str]
+    packages: tuple[()] = ()
+    date: int = MTIMES["copy"]
+
+    @cached_property
+    def digest(self) -> str:
+        digest = sha256()
+        self._write(LayerArchive(SimpleNamespace(write=digest.update), self.date))
+        return digest.hexdigest()
+
+    def write(self, archive: LayerArchive) -> None:
+        self._write(archive)
+        if CopyLayer(self.folder, self.copy).digest != self.digest:
+            raise FailedError("Files under `copy:` changed during the build. Build again.")
+
+    def _write(self, archive: LayerArchive) -> None:
+        folders = {path.rstrip("/") for source, path in self.copy.items() if (self.folder / source).is_dir()}
+        folders |= {str(parent) for path in self.copy.values() for parent in PurePosixPath(path).parents}
+        for source, destination in self.copy.items():
+            try:
+                for file, path in self._files(source, destination, folders):
+                    _add(file, merged_usr(path), archive)
+            except OSError as error:
+                hint = " It takes no patterns: name the folder, and leave files out in .dockerignore." * ("*" in source)
+                raise InputError(f"copy: cannot read {error.filename}: {error.strerror}.{hint}") from None
+
+    def _files(self, source: str, destination: str, folders: Collection[str]) -> Iterator[tuple[Path, str]]:
+        root = (self.folder / source).resolve(strict=True)
+        if not root.is_dir():
+            is_folder = destination.endswith("/") or _KNOWN_FOLDER.fullmatch(destination) or destination in folders
+            yield root, f"{destination.rstrip('/')}/{root.name}" if is_folder else destination
+            return
+        yield root, destination
+        folder = self.folder.resolve()
+        # As for docker build, the .dockerignore beside the matrix counts; so does one in the copied folder.
+        patterns = [*_ALWAYS_IGNORED, *_ignored(root)]
+        if root == folder:
+            patterns.append("images/cu[0-9]*-sm[0-9]*")  # Our own files, which change with other rows.
+        names = exclude_paths(str(root), patterns, dockerfile="\0")
+        if root != folder and root.is_relative_to(folder) and (outer := _ignored(folder)):
+            inner = root.relative_to(folder).as_posix()
+            kept = exclude_paths(str(folder), [*_ALWAYS_IGNORED, *outer], dockerfile="\0")
+            names = {name for name in names if f"{inner}/{name}" in kept}
+        for name in sorted(names - {".dockerignore"}, key=os.fsencode):
+            yield root / name, f"{destination.rstrip('/')}/{name}"
+
+
+def _ignored(folder: Path) -> list[str]:
+    path = folder / ".dockerignore"
+    lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines() if path.is_file() else []
+    return [line.strip() for line in lines if line.strip() and not line.startswith("#")]
+
+
+def _add(file: Path, path: str, archive: LayerArchive) -> None:
+    status = file.lstat()
+    if stat.S_ISLNK(status.st_mode):
+        archive.add_link(path, os.readlink(file))
+    elif stat.S_ISDIR(status.st_mode):
+        archive.add_folder(path)
+    elif stat.S_ISREG(status.st_mode):
+        with file.open("rb") as stream:
+            archive.add_file(path, stream, status.st_size, executable=bool(status.st_mode & stat.S_IXUSR))

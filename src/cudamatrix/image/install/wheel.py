@@ -1,0 +1,97 @@
+"""Install a wheel, as the binary distribution format prescribes."""
+
+import configparser
+import csv
+import io
+import posixpath
+import re
+import zipfile
+from pathlib import Path
+
+from cudamatrix.errors import FailedError
+from cudamatrix.image.install import PREFIX
+from cudamatrix.image.install.archive import LayerArchive, inside
+from cudamatrix.image.install.cuda_home import CudaHome
+
+SHEBANG = f"#!{PREFIX}/bin/python"
+
+
+def site_packages(python: str) -> str:
+    return f"{PREFIX}/lib/python{python}/site-packages"
+
+
+def launcher(name: str, entry_point: str) -> tuple[str, bytes]:
+    """The path and the text of the script for `name = module:function`."""
+    match = re.fullmatch(r"([\w.]+)\s*:\s*(\w+)([\w.]*)\s*(\[.*\])?", entry_point.strip())
+    if not match or not re.fullmatch(r"\w[\w.+-]*", name):
+        raise FailedError(f"The entry point {name!r} = {entry_point!r} is not valid.")
+    body = f'import sys\n\nfrom {match[1]} import {match[2]}\n\nif __name__ == "__main__":\n'
+    return f"{PREFIX}/bin/{name}", f"{SHEBANG}\n{body}    sys.exit({match[2]}{match[3]}())\n".encode()
+
+
+def install_wheel(file: Path, python: str, archive: LayerArchive, cuda_home: CudaHome) -> None:
+    site = site_packages(python)
+    with zipfile.ZipFile(file) as wheel:
+        members = sorted((info for info in wheel.infolist() if not info.is_dir()), key=lambda info: info.filename)
+        record = next((m.filename for m in members if re.fullmatch(r"[^/]+\.dist-info/RECORD", m.filename)), None)
+        if record is None:
+            raise FailedError("It is no wheel: it has no .dist-info/RECORD.")
+        metadata = posixpath.dirname(record)
+        hashes = {row[0]: row[1:] for row in csv.reader(wheel.read(record).decode().splitlines()) if row}
+        installed: dict[str, list[str]] = {}
+
+        for member in members:
+            name = inside(member.filename)
+            if name == record or "__pycache__/" in name:
+                continue
+            path, is_script = _place(name, site, python, metadata.partition("-")[0])
+            installed[path] = hashes.get(member.filename, ["", ""])
+            with wheel.open(member) as stream:
+                if is_script and stream.readline(200).startswith(b"#!python"):
+                    archive.add_bytes(path, f"{SHEBANG}\n".encode() + stream.read(), executable=True)
+                    installed[path] = ["", ""]
+                else:
+                    stream.seek(0)
+                    executable = is_script or bool(member.external_attr >> 16 & 0o111)
+                    archive.add_file(path, stream, member.file_size, executable=executable)
+            cuda_home.note_wheel_file(path.removeprefix(f"{site}/"), path)
+
+        generated = dict(launcher(*entry) for entry in _scripts(wheel, metadata))
+    for path, text in generated.items():
+        archive.add_bytes(path, text, executable=True)
+    archive.add_bytes(f"{site}/{metadata}/INSTALLER", b"cudamatrix\n")
+    installed |= {path: ["", ""] for path in (*generated, f"{site}/{metadata}/INSTALLER", f"{site}/{record}")}
+    rows = io.StringIO()
+    csv.writer(rows).writerows([posixpath.relpath(path, site), *rest] for path, rest in installed.items())
+    archive.add_bytes(f"{site}/{record}", rows.getvalue().encode())
+
+
+def install_modules(file: Path, python: str, archive: LayerArchive) -> None:
+    """Only the wheel's .py files."""
+    with zipfile.ZipFile(file) as wheel:
+        for member in wheel.infolist():
+            path, _ = _place(inside(member.filename), site_packages(python), python, "")
+            if path.endswith(".py") and path.startswith(site_packages(python)):
+                with wheel.open(member) as stream:
+                    archive.add_file(path, stream, member.file_size)
+
+
+def _place(name: str, site: str, python: str, project: str) -> tuple[str, bool]:
+    """Where a member goes, and whether it is a script."""
+    match = re.fullmatch(r"[^/]+\.data/(purelib|platlib|scripts|headers|data)/(.+)", name)
+    if match is None:
+        return f"{site}/{name}", False
+    folders = {"scripts": f"{PREFIX}/bin", "headers": f"{PREFIX}/include/python{python}/{project}", "data": PREFIX}
+    return f"{folders.get(match[1], site)}/{match[2]}", match[1] == "scripts"
+
+
+class _EntryPoints(configparser.ConfigParser):
+    def optionxform(self, optionstr: str) -> str:
+        return optionstr
+
+
+def _scripts(wheel: zipfile.ZipFile, metadata: str) -> list[tuple[str, str]]:
+    parser = _EntryPoints(delimiters=("=",), interpolation=None, strict=False)
+    if f"{metadata}/entry_points.txt" in wheel.namelist():
+        parser.read_string(wheel.read(f"{metadata}/entry_points.txt").decode())
+    return [entry for group in ("console_scripts", "gui_scripts") if group in parser for entry in parser.items(group)]

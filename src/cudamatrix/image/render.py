@@ -1,0 +1,72 @@
+"""From a row and its lock to a Dockerfile."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import jinja2
+
+from cudamatrix.errors import InputError
+from cudamatrix.files import shipped_folder
+from cudamatrix.image.install import MTIMES
+from cudamatrix.lock.model import Lock
+from cudamatrix.matrix.model import Matrix, Row
+from cudamatrix.rules.facts.gpus import capability
+from cudamatrix.rules.facts.packages import package_facts
+
+
+class Chain(list[str]):
+    """The stages of the image so far, for a template to build on."""
+
+    @property
+    def last(self) -> str:
+        return self[-1]
+
+
+def dockerfile_path(matrix: Matrix, row: Row) -> Path:
+    return matrix.folder_of(row) / "Dockerfile"
+
+
+def render(matrix: Matrix, row: Row, lock: Lock) -> str:
+    """A templates/ folder beside the matrix overrides ours, which it can extend as cudamatrix/Dockerfile.j2."""
+    ours = jinja2.FileSystemLoader(shipped_folder() / "templates")
+    theirs = jinja2.FileSystemLoader(matrix.folder / "templates", encoding="utf-8-sig")
+    jinja = jinja2.Environment(
+        loader=jinja2.ChoiceLoader([theirs, ours, jinja2.PrefixLoader({"cudamatrix": ours})]),
+        extensions=["jinja2.ext.do"],
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    jinja.filters |= {"assignments": assignments, "json": json.dumps}
+    jinja.globals["dates"] = MTIMES
+    try:
+        template = jinja.get_template("Dockerfile.j2")
+        text = template.render(image=row, lock=lock, environment=environment(row, lock), chain=Chain(["base"]))
+    except jinja2.TemplateSyntaxError as error:
+        raise InputError(f"{error.filename}:{error.lineno}: {error.message}") from None
+    except (jinja2.TemplateError, UnicodeDecodeError, RecursionError) as error:
+        raise InputError(f"A template in {matrix.folder / 'templates'} failed: {error}") from None
+    return text.rstrip("\n") + "\n"
+
+
+def environment(row: Row, lock: Lock) -> dict[str, str]:
+    """The variables that depend on the row."""
+    # cuda>=11.7 would refuse driver 510, on which CUDA 11.7's machine code runs.
+    required = f"cuda>={row.stack.cuda.major}.0" + (f",driver>={row.driver}" if row.driver else "")
+    variables = {
+        "CUDA_VERSION": str(row.stack.cuda),
+        "NVIDIA_REQUIRE_CUDA": required,
+        "TORCH_CUDA_ARCH_LIST": ";".join(map(capability, row.targets)),
+        "CUDAARCHS": ";".join(map(str, row.targets)),
+    }
+    for package, settings in package_facts().environment.items():
+        variables |= settings if lock.find(package) else {}
+    return variables | dict(row.env)
+
+
+def assignments(variables: Mapping[str, str]) -> str:
+    """NAME="value" pairs for ENV, in which nothing is expanded."""
+    quoted = {name: re.sub(r'[\\"$]', r"\\\g<0>", value) for name, value in variables.items()}
+    return " \\\n    ".join(f'{name}="{value}"' for name, value in quoted.items())

@@ -1,0 +1,112 @@
+"""Debian 12's archive: where it is, and its package lists."""
+
+import lzma
+import os
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from email.utils import parsedate_to_datetime
+from functools import cache
+from pathlib import Path
+
+from debian.deb822 import Deb822, Release
+
+from cudamatrix.errors import FailedError
+from cudamatrix.lock.sources.download import download, get_bytes, without_secrets
+from cudamatrix.lock.sources.package import Package, Source
+
+SUITES: dict[Source, str] = {"debian": "bookworm", "debian-security": "bookworm-security"}
+# The last resort, which works on any host and keeps every file for good.
+SNAPSHOT_ARCHIVE = "https://snapshot.debian.org/archive"
+APT_FOLDER = Path("/etc/apt")
+KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
+_FIELDS = re.compile(
+    r"^(Package|Version|Essential|Priority|Provides|Depends|Pre-Depends|Filename|Size|SHA256): (.*)$", re.MULTILINE
+)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A package as its archive lists it."""
+
+    source: Source
+    snapshot: str
+    fields: dict[str, str]
+
+    def pin(self) -> Package:
+        return Package(
+            source=self.source,
+            name=self.fields["Package"],
+            version=self.fields["Version"],
+            path=self.fields["Filename"],
+            sha256=self.fields["SHA256"],
+            size=int(self.fields["Size"]),
+            snapshot=self.snapshot,
+        )
+
+
+def addresses(package: Package) -> list[str]:
+    return [f"{mirror}/{package.path}" for mirror in mirrors(package.source, package.snapshot)]
+
+
+def mirrors(source: Source, snapshot: str | None = None) -> list[str]:
+    """The configured mirror alone, else this host's and then the snapshot archive."""
+    if configured := os.environ.get(f"CUDAMATRIX_{source.upper().replace('-', '_')}_MIRROR"):
+        return [configured.rstrip("/")]
+    on_host = [url for url in _host_archives() if url.endswith(f"/{source}")]
+    return [*on_host[:1], f"{SNAPSHOT_ARCHIVE}/{source}/{snapshot or _stamp(datetime.now(UTC))}"]
+
+
+@cache
+def read_index(source: Source, component: str) -> list[Entry]:
+    folder = f"{mirrors(source)[0]}/dists/{SUITES[source]}"
+    release = _read_release(f"{folder}/InRelease")
+    name = f"{component}/binary-amd64/Packages.xz"
+    sha256 = next((entry["sha256"] for entry in release.get("SHA256", []) if entry["name"] == name), None)
+    if sha256 is None:
+        raise FailedError(without_secrets(f"{folder}/InRelease does not list {name}. Is this a Debian mirror?"))
+    # Snapshots are taken every six hours, so the one of a day later has all that this release lists.
+    snapshot = _stamp(min(parsedate_to_datetime(release["Date"]) + timedelta(days=1), datetime.now(UTC)))
+    with lzma.open(download([f"{folder}/{name}"], sha256, name), "rt", encoding="utf-8") as stream:
+        # python-debian takes 20 times as long over these 60,000 paragraphs, whose wanted fields are all one line.
+        paragraphs = "".join(filter(lambda line: line == "\n" or _FIELDS.match(line), stream)).split("\n\n")
+    return [Entry(source, snapshot, dict(_FIELDS.findall(text))) for text in paragraphs if text.strip()]
+
+
+def _read_release(url: str) -> Release:
+    """The list of hashes that all else hangs on: trusted by Debian's signature, or else by TLS."""
+    signed = get_bytes(url)
+    if KEYRING.exists() and shutil.which("gpgv"):
+        command = ["gpgv", "--keyring", str(KEYRING), "--status-fd", "2", "--output", "-"]
+        result = subprocess.run(command, input=signed, capture_output=True, check=False)
+        # The file has several signatures, and an older keyring lacks the newer keys.
+        if b"[GNUPG:] GOODSIG" in result.stderr and b"[GNUPG:] BADSIG" not in result.stderr:
+            return Release(result.stdout)
+        raise FailedError(without_secrets(f"{url} is not signed by a key in {KEYRING}. Update debian-archive-keyring."))
+    if not url.startswith("https://"):
+        advice = "Use an https mirror, or install gpgv and debian-archive-keyring."
+        raise FailedError(without_secrets(f"Nothing on this host can prove that {url} is Debian's. {advice}"))
+    return Release(signed)
+
+
+def _host_archives() -> list[str]:
+    found = []
+    for path in [*APT_FOLDER.glob("sources.list"), *sorted(APT_FOLDER.glob("sources.list.d/*"))]:
+        if path.suffix not in (".list", ".sources") or not os.access(path, os.R_OK):
+            continue
+        text = path.read_text(encoding="utf-8", errors="replace")
+        # Other vendors' archives also end in /debian, but have no component `main` under Debian's suite names.
+        for url, suite in re.findall(r"^deb\s+(?:\[.*?\]\s+)?(http\S+)\s+(\S+)\s.*\bmain\b", text, re.MULTILINE):
+            found.append((url, suite))
+        if path.suffix == ".sources":
+            for entry in Deb822.iter_paragraphs(text, use_apt_pkg=False):
+                if "main" in entry.get("Components", "").split():
+                    found += [(url, entry.get("Suites", "")) for url in entry.get("URIs", "").split()]
+    suites = r"(bullseye|bookworm|trixie|forky|sid|testing|unstable)\b"
+    return [url.rstrip("/") for url, suite in found if url.startswith("http") and re.match(suites, suite)]
+
+
+def _stamp(moment: datetime) -> str:
+    return moment.strftime("%Y%m%dT%H%M%SZ")

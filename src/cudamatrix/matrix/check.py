@@ -1,0 +1,91 @@
+"""Judge the rows of a matrix, offline."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from cudamatrix.errors import FailedError
+from cudamatrix.findings import Finding, has_error
+from cudamatrix.matrix.model import Matrix, Row
+from cudamatrix.rules.facts.packages import package_facts
+from cudamatrix.rules.nearest import nearest_working
+from cudamatrix.rules.packages import judge_packages
+from cudamatrix.rules.stack import Stack, judge
+from cudamatrix.rules.versions import Version
+
+_KEYS = {"cuda": "cuda", "torch": "torch", "python": "python", "drivers": "driver"}
+
+
+def check_images(matrix: Matrix, rows: Iterable[Row]) -> list[Finding]:
+    return [
+        replace(finding, image=row.id, file=str(matrix.path), line=row.line)
+        for row in rows
+        for finding in (*_judge_stack(row.stack), *_judge_row(row))
+    ]
+
+
+def require_possible(matrix: Matrix, row: Row) -> list[Finding]:
+    """Refuse a row that cannot work. Returns its warnings."""
+    findings = check_images(matrix, [row])
+    if has_error(findings):
+        raise FailedError("\n".join(finding.to_text() for finding in findings), findings)
+    return findings
+
+
+def _judge_stack(stack: Stack) -> list[Finding]:
+    findings = judge(stack)
+    if not has_error(findings):
+        return findings
+    advice = _advice(stack)
+    return [replace(f, remedy=f"{f.remedy} {advice}".strip()) if f.severity == "error" else f for f in findings]
+
+
+def _advice(stack: Stack) -> str:
+    nearest = nearest_working(stack)
+    if nearest is None:
+        alone = [row.to_yaml() for sm in stack.arch if (row := nearest_working(replace(stack, arch=(sm,))))]
+        return f"No one row serves all of this. These work: {', '.join(alone)}" if alone else ""
+    changes = []
+    for name, key in _KEYS.items():
+        if (value := getattr(nearest, name)) != getattr(stack, name):
+            shown = ", ".join(map(str, value)) if isinstance(value, tuple) else value
+            changes.append(f"{key}: {shown}" if value else f"the default {key}")
+    return f"Use {' and '.join(changes)}. This row works: {nearest.to_yaml()}"
+
+
+def _judge_row(row: Row) -> Iterator[Finding]:
+    for device in row.other_devices:
+        remedy = "No CUDA image can serve it. Start from its maker's own images."
+        yield Finding("unsupported-device", "error", f"{device.name} {device.reason}.", remedy=remedy)
+
+    requirements = [Requirement(text) for text in (*row.pip, *row.sdist)]
+    packages: dict[str, str | None] = {re.split("[ =<>!~]", spec)[0]: None for spec in row.conda}
+    for requirement in requirements:
+        exact = [s.version for s in requirement.specifier if s.operator == "==" and "*" not in s.version]
+        packages[canonicalize_name(requirement.name)] = exact[0] if exact else None
+    yield from judge_packages(row.stack, packages)
+
+    torch = row.stack.torch
+    for requirement in requirements:
+        name = canonicalize_name(requirement.name)
+        if name == "torch" and torch is None:
+            message = "`pip:` asks for torch, which would bring a CUDA of its own choice."
+            yield Finding("version-conflict", "error", message, remedy="Give the version under `torch:`.")
+        elif name == "numpy" and torch and torch.series < Version.parse("2.3") and _needs_numpy_2(requirement):
+            message = f"torch {torch} was built against NumPy 1, and cannot use {requirement}."
+            yield Finding("numpy-abi", "error", message, remedy="Use numpy<2, or torch 2.3 or newer.")
+
+    if row.nvcc and not row.base and row.stack.cuda < package_facts().supply.nvcc_from:
+        remedy = "Set `base:` to an image that has that nvcc, or use CUDA 11.7 or newer."
+        yield Finding("version-conflict", "error", f"No package has an nvcc for CUDA {row.stack.cuda}.", remedy=remedy)
+    if row.base and (row.apt or row.security):
+        message = f"`apt:` and `security:` lock Debian 12 packages, which may not fit {row.base}."
+        yield Finding("version-conflict", "error", message, remedy="Put them into the base image, or use `conda:`.")
+
+
+def _needs_numpy_2(requirement: Requirement) -> bool:
+    named = [s.version.removesuffix(".*") for s in requirement.specifier if s.version.startswith("1.")]
+    return not named and not requirement.specifier.contains("1.26.4")

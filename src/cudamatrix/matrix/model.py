@@ -1,0 +1,111 @@
+"""One image of the matrix, and the matrix as a whole."""
+
+import fnmatch
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from cudamatrix.errors import InputError, did_you_mean
+from cudamatrix.files import PACKAGE, write_text
+from cudamatrix.rules.facts.gpus import Device
+from cudamatrix.rules.facts.torch import default_python
+from cudamatrix.rules.stack import Stack, compile_target, lowest_driver
+from cudamatrix.rules.versions import Version
+
+
+@dataclass(frozen=True)
+class Row:
+    id: str
+    stack: Stack
+    line: int = 1
+    other_devices: tuple[Device, ...] = ()
+    libraries: tuple[str, ...] | None = None
+    nvcc: bool = False
+    pip: tuple[str, ...] = ()
+    sdist: tuple[str, ...] = ()
+    conda: tuple[str, ...] = ()
+    apt: tuple[str, ...] = ()
+    security: bool = False
+    base: str | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+    copy: Mapping[str, str] = field(default_factory=dict)
+    run: tuple[str, ...] = ()
+    imports: tuple[str, ...] = ()
+    tests: tuple[str, ...] | None = None
+    allow: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def tag(self) -> str:
+        return f"cudamatrix:{self.id}"
+
+    @property
+    def python(self) -> Version:
+        return self.stack.python or default_python(self.stack.torch)
+
+    @property
+    def driver(self) -> Version | None:
+        """The image's floor: the lowest listed driver, else the lowest that works. None if that is unknown."""
+        listed, needed = min(self.stack.drivers, default=None), lowest_driver(self.stack)
+        return max((driver for driver in (listed, needed) if driver), default=None)
+
+    @property
+    def targets(self) -> list[int]:
+        """What the compilers in the image build for."""
+        return sorted({compile_target(self.stack.cuda, sm) for sm in self.stack.arch})
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "cuda": str(self.stack.cuda),
+            "torch": str(self.stack.torch) if self.stack.torch else None,
+            "python": str(self.python),
+            "arch": list(self.stack.arch),
+            "driver": str(self.driver) if self.driver else None,
+            "drivers": [str(driver) for driver in self.stack.drivers],
+            "nvcc": self.nvcc,
+        }
+
+
+@dataclass(frozen=True)
+class Matrix:
+    path: Path
+    rows: tuple[Row, ...]
+    registry: str | None = None
+
+    @property
+    def folder(self) -> Path:
+        return self.path.parent
+
+    def folder_of(self, row: Row) -> Path:
+        """Where the image's lock and Dockerfile are."""
+        return self.folder / "images" / row.id
+
+    def tests_of(self, row: Row) -> list[Path]:
+        """The user's own tests for the image."""
+        if row.tests is None:
+            return [self.folder / "smoke"] if (self.folder / "smoke").is_dir() else []
+        return [self.folder / name for name in row.tests]
+
+    def results_of(self, row: Row) -> Path:
+        """Where the image's logs and reports go: beside the matrix, but never into the installed package."""
+        folder = Path() if self.path.is_relative_to(PACKAGE) else self.folder
+        return folder / ".cudamatrix" / row.id
+
+    def make_results_folder(self, row: Row) -> Path:
+        folder = self.results_of(row)
+        folder.mkdir(parents=True, exist_ok=True)
+        write_text(folder.parent / ".gitignore", "*\n")
+        return folder
+
+    def select(self, patterns: Iterable[str]) -> list[Row]:
+        """The images that these ids or shell patterns name, each once."""
+        by_id = {row.id: row for row in self.rows}
+        chosen: dict[str, Row] = {}
+        for pattern in (pattern.lower() for pattern in patterns):
+            ids = [pattern] if pattern in by_id else fnmatch.filter(by_id, pattern)
+            if not ids:
+                hint = did_you_mean(pattern, by_id)
+                raise InputError(f"{self.path} has no image {pattern}.{hint} `cudamatrix list` shows them.")
+            chosen |= {name: by_id[name] for name in ids}
+        return list(chosen.values())

@@ -1,0 +1,1 @@
+"""Share images: registries, SBOMs, exported files and the catalogue page."""

@@ -1,0 +1,91 @@
+"""Files attached to an image as OCI 1.1 referrers, which is where `oras discover` and scanners look."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from cudamatrix.errors import FailedError
+from cudamatrix.publish.registry.client import INDEX, MANIFEST, Descriptor, Manifest, RegistryClient
+from cudamatrix.publish.registry.connection import DeniedError
+
+_CREATED = "org.opencontainers.image.created"
+_TITLE = "org.opencontainers.image.title"
+_EMPTY = b"{}"
+_ATTEMPTS = 3
+
+
+@dataclass(frozen=True)
+class Kind:
+    media_type: str
+    filename: str
+
+
+REPORT = Kind("application/vnd.cudamatrix.report.v1+json", "report.json")
+SBOM = Kind("application/vnd.cyclonedx+json", "sbom.cdx.json")
+
+
+def attach(client: RegistryClient, subject: Descriptor, kind: Kind, data: bytes, created: str | None = None) -> str:
+    """Returns the attachment's digest. Attaching the same file again changes nothing."""
+    annotations = {_CREATED: created} if created else None
+    manifest = Manifest(
+        schema_version=2,
+        media_type=MANIFEST,
+        artifact_type=kind.media_type,
+        config=Descriptor.of("application/vnd.oci.empty.v1+json", _EMPTY),
+        layers=[Descriptor.of(kind.media_type, data, annotations={_TITLE: kind.filename})],
+        subject=subject,
+        annotations=annotations,
+    ).to_bytes()
+    entry = Descriptor.of(MANIFEST, manifest, artifact_type=kind.media_type, annotations=annotations)
+    client.put_blob(_EMPTY)
+    client.put_blob(data)
+    if not client.put_manifest(entry.digest, MANIFEST, manifest):
+        _add_to_index(client, subject, entry)
+    return entry.digest
+
+
+def attached(client: RegistryClient, subject: Descriptor, kind: Kind, limit: int = 1) -> list[bytes]:
+    """The newest files of this kind, newest first."""
+    entries = (_referrers(client, subject) or _index(client, subject)).manifests
+    wanted = [entry for entry in entries or () if entry.artifact_type == kind.media_type]
+    wanted.sort(key=lambda entry: (entry.annotations or {}).get(_CREATED, ""))
+    found = (client.manifest(entry.digest) for entry in reversed(wanted[-limit:]))
+    return [client.blob(stored.manifest.layers[0].digest) for stored in found if stored and stored.manifest.layers]
+
+
+def _referrers(client: RegistryClient, subject: Descriptor) -> Manifest | None:
+    # Without this API a registry should answer 404, but a gateway before it may refuse a path that it does not know.
+    with suppress(FailedError, DeniedError):
+        answer = client.connection.request("GET", f"referrers/{subject.digest}", headers={"Accept": INDEX})
+        if answer.status != 404:
+            listed = client.parse(Manifest, answer.body, "The list of attachments")
+            return listed if listed.manifests else None
+    return None
+
+
+def _index_tag(subject: Descriptor) -> str:
+    """Where a registry has no referrers API, clients keep the list themselves, as an index under this tag."""
+    return subject.digest.replace(":", "-")
+
+
+def _index(client: RegistryClient, subject: Descriptor) -> Manifest:
+    stored = client.manifest(_index_tag(subject))
+    # GitLab reads the tag as a digest while it does not exist, and answers with the image.
+    if stored is None or stored.descriptor.digest == subject.digest:
+        return Manifest(schema_version=2, media_type=INDEX, manifests=[])
+    if stored.descriptor.media_type != INDEX:
+        raise FailedError(f"{client.repository}:{_index_tag(subject)} should list attachments, but is no OCI index.")
+    return stored.manifest
+
+
+def _add_to_index(client: RegistryClient, subject: Descriptor, entry: Descriptor) -> None:
+    """Registries cannot compare and swap, so read it back: another push may have written over ours."""
+    for attempt in range(_ATTEMPTS + 1):
+        index = _index(client, subject)
+        if any(listed.digest == entry.digest for listed in index.manifests or ()):
+            return
+        if attempt < _ATTEMPTS:
+            # A registry refuses an index that names a manifest which has been deleted since.
+            kept = [listed for listed in index.manifests or () if client.manifest(listed.digest)]
+            index.manifests = [*kept, entry]
+            client.put_manifest(_index_tag(subject), INDEX, index.to_bytes())
+    raise FailedError(f"{client.repository} did not keep the list of attachments under {_index_tag(subject)}.")

@@ -1,0 +1,153 @@
+"""Manifests and small blobs in a repository, each checked against its digest. The engine moves the layers."""
+
+import re
+from dataclasses import dataclass, field
+from hashlib import sha256
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic.alias_generators import to_camel
+
+from cudamatrix.errors import FailedError
+from cudamatrix.publish.registry.connection import Connection
+
+MANIFEST = "application/vnd.oci.image.manifest.v1+json"
+INDEX = "application/vnd.oci.image.index.v1+json"
+_DOCKER = "application/vnd.docker.distribution.manifest"
+_ACCEPT = {"Accept": f"{MANIFEST}, {INDEX}, {_DOCKER}.v2+json, {_DOCKER}.list.v2+json"}
+
+
+class _Document(BaseModel):
+    # Fields that other tools wrote survive when we rewrite an index.
+    model_config = ConfigDict(alias_generator=to_camel, populate_by_name=True, extra="allow")
+
+    def to_bytes(self) -> bytes:
+        return self.model_dump_json(by_alias=True, exclude_none=True).encode()
+
+
+class Descriptor(_Document):
+    media_type: str
+    digest: str = Field(pattern=r"^sha(256|512):[0-9a-f]{64,128}$")
+    size: int
+    artifact_type: str | None = None
+    annotations: dict[str, str] | None = None
+    platform: dict[str, Any] | None = None
+
+    @classmethod
+    def of(cls, media_type: str, data: bytes, **more: Any) -> "Descriptor":
+        return cls(media_type=media_type, digest=digest_of(data), size=len(data), **more)
+
+
+class Manifest(_Document):
+    """That of an image or an artifact; or, with `manifests`, an index."""
+
+    schema_version: int
+    media_type: str | None = None
+    artifact_type: str | None = None
+    config: Descriptor | None = None
+    layers: list[Descriptor] | None = None
+    manifests: list[Descriptor] | None = None
+    subject: Descriptor | None = None
+    annotations: dict[str, str] | None = None
+
+
+class _Settings(BaseModel):
+    labels: dict[str, str] | None = Field(None, alias="Labels")
+
+
+class _Config(BaseModel):
+    config: _Settings | None = None
+
+
+@dataclass(frozen=True)
+class Stored:
+    descriptor: Descriptor
+    manifest: Manifest
+    data: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
+class RemoteImage:
+    """What a tag named at one moment. The digest fixes the image id, and that fixes the labels and the layers."""
+
+    stored: Stored
+    image_id: str
+    labels: dict[str, str]
+    download_size: int
+
+    @property
+    def digest(self) -> str:
+        return self.stored.descriptor.digest
+
+
+_Model = TypeVar("_Model", bound=BaseModel)
+
+
+def digest_of(data: bytes) -> str:
+    return "sha256:" + sha256(data).hexdigest()
+
+
+class RegistryClient:
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.repository = connection.repository
+
+    def image(self, reference: str) -> RemoteImage | None:
+        named = stored = self.manifest(reference)
+        if named is None:
+            return None
+        for entry in named.manifest.manifests or ():
+            if entry.platform and (entry.platform.get("os"), entry.platform.get("architecture")) == ("linux", "amd64"):
+                stored = self.manifest(entry.digest)
+                break
+        if stored is None or stored.manifest.config is None:
+            raise FailedError(f"{reference} in {self.repository} is not a linux/amd64 image.")
+        config, layers = stored.manifest.config, stored.manifest.layers or ()
+        settings = self.parse(_Config, self.blob(config.digest), f"The config of {reference}").config
+        labels = (settings and settings.labels) or {}
+        return RemoteImage(named, config.digest, labels, sum(layer.size for layer in layers))
+
+    def manifest(self, reference: str) -> Stored | None:
+        answer = self.connection.request("GET", f"manifests/{reference}", headers=_ACCEPT)
+        if answer.status == 404:
+            return None
+        if ":" in reference:
+            self._require_digest(answer.body, reference)
+        manifest = self.parse(Manifest, answer.body, f"The manifest of {reference}")
+        media_type = manifest.media_type or (MANIFEST if manifest.manifests is None else INDEX)
+        return Stored(Descriptor.of(media_type, answer.body), manifest, answer.body)
+
+    def blob(self, digest: str) -> bytes:
+        answer = self.connection.request("GET", f"blobs/{digest}")
+        if answer.status == 404:
+            raise FailedError(f"{self.repository} has lost {digest}, which one of its manifests names.")
+        self._require_digest(answer.body, digest)
+        return answer.body
+
+    def put_manifest(self, reference: str, media_type: str, data: bytes) -> bool:
+        """Returns whether the registry itself listed it as a referrer of its subject."""
+        headers = {"Content-Type": media_type}
+        answer = self.connection.request("PUT", f"manifests/{reference}", headers=headers, data=data)
+        return "OCI-Subject" in answer.headers
+
+    def put_blob(self, data: bytes) -> None:
+        digest = digest_of(data)
+        if self.connection.request("HEAD", f"blobs/{digest}").status != 404:
+            return
+        place = self.connection.request("POST", "blobs/uploads/").headers.get("Location", "")
+        if not re.fullmatch(r"(https?://[\w.:-]+)?/[!-~]*", place):
+            raise FailedError(f"{self.repository.host} gave no address to upload to.")
+        headers = {"Content-Type": "application/octet-stream"}
+        self.connection.request(
+            "PUT", f"{place}{'&' if '?' in place else '?'}digest={digest}", headers=headers, data=data
+        )
+
+    def parse(self, model: type[_Model], data: bytes, what: str) -> _Model:
+        try:
+            return model.model_validate_json(data)
+        except ValidationError:
+            raise FailedError(f"{what} in {self.repository} cannot be read. Is that a container registry?") from None
+
+    def _require_digest(self, data: bytes, digest: str) -> None:
+        if digest_of(data) != digest:
+            raise FailedError(f"{self.repository} sent other bytes than {digest}. Its storage or a proxy is at fault.")

@@ -1,0 +1,194 @@
+"""HTTP with one registry: the scheme, logging in, and errors that carry no secret."""
+
+import re
+import ssl
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+from urllib.parse import urljoin
+from urllib.request import parse_http_list
+
+import requests
+from pydantic import BaseModel, ValidationError
+from requests.adapters import HTTPAdapter, Retry
+from urllib3.exceptions import InsecureRequestWarning
+
+from cudamatrix.errors import CudamatrixError, FailedError, HostError
+from cudamatrix.publish.registry.login import Login, trusted_authorities
+from cudamatrix.publish.registry.repository import DOCKER_HUB, Repository
+
+MAX_BYTES = 16 << 20
+_TIMEOUT = (10, 60)
+_RETRY = Retry(
+    total=3,
+    connect=1,
+    read=1,
+    other=0,
+    backoff_factor=0.5,
+    status_forcelist=(429, 500, 502, 503, 504),
+    respect_retry_after_header=False,  # A rate limit can ask for hours.
+    raise_on_status=False,
+)
+
+
+class DeniedError(HostError):
+    """The login is missing or wrong, or its account lacks the right."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    status: int
+    headers: Mapping[str, str]
+    body: bytes = field(repr=False)
+
+
+class _Token(BaseModel):
+    token: str = ""
+    access_token: str = ""
+
+
+class _Fault(BaseModel):
+    code: str = ""
+    message: str = ""
+
+
+class _Faults(BaseModel):
+    errors: list[_Fault]
+
+
+class _Adapter(HTTPAdapter):
+    def __init__(self, trusted: ssl.SSLContext | None) -> None:
+        self._trusted = trusted
+        super().__init__(max_retries=_RETRY)
+
+    def build_connection_pool_key_attributes(self, request: Any, verify: Any, cert: Any = None) -> Any:
+        host, pool = super().build_connection_pool_key_attributes(request, verify, cert)
+        return host, {**pool, "ssl_context": self._trusted}
+
+
+def _origin_of(url: str) -> tuple[str, str]:
+    scheme, _, rest = url.lower().partition("://")
+    return scheme, rest.partition("/")[0].removesuffix(":443" if scheme == "https" else ":80")
+
+
+class Connection:
+    def __init__(self, repository: Repository, login: Login, *, insecure: bool, write: bool = False) -> None:
+        self.repository = repository
+        self.login = login
+        self._insecure = insecure
+        self._scope = f"repository:{repository.path}:pull{',push' if write else ''}"
+        self._authorization = ""
+        self._secrets = login.secrets
+        self._session = requests.Session()
+        self._session.trust_env = not repository.is_loopback  # Docker takes no proxy to loopback.
+        for scheme in ("http://", "https://"):
+            self._session.mount(scheme, _Adapter(None if insecure else trusted_authorities(repository.host)))
+
+    @cached_property
+    def origin(self) -> str:
+        host = self.repository.host
+        origin = f"https://{'registry-1.docker.io' if host == DOCKER_HUB else host}"
+        if self._insecure:
+            try:
+                self._send("GET", f"{origin}/v2/")
+            except HostError:
+                return f"http://{host}"
+        return origin
+
+    def request(
+        self, method: str, path: str, *, headers: Mapping[str, str] | None = None, data: bytes | None = None
+    ) -> Answer:
+        """`path` is relative to the repository, or an address that the registry gave. Only a GET or HEAD may be 404."""
+        url = urljoin(f"{self.origin}/v2/{self.repository.path}/", path)
+        ours = _origin_of(url) == _origin_of(self.origin)
+        answer = self._send(method, url, self._authorization if ours else "", headers=headers, data=data)
+        if answer.status == 401 and ours:  # The first request, or a token that ran out during a long upload.
+            self._authorization = self._answer_challenge(answer.headers.get("WWW-Authenticate", ""))
+            answer = self._send(method, url, self._authorization, headers=headers, data=data)
+        if answer.status < 300 or (answer.status == 404 and method in ("GET", "HEAD")):
+            return answer
+        raise self._refusal(answer)
+
+    def without_secrets(self, text: str) -> str:
+        """For the words of the registry and the engine, which may repeat a header or a signed address."""
+        for secret in sorted(self._secrets, key=len, reverse=True):
+            text = text.replace(secret, "***")
+        return re.sub(r"(https?://[^\s?\"]{1,2000})\?[^\s\"]*", r"\1", text)
+
+    def _answer_challenge(self, challenge: str) -> str:
+        scheme, _, rest = challenge.partition(" ")
+        basic = f"Basic {self.login.basic}" if self.login.password else ""
+        if scheme.lower() != "bearer":
+            return basic
+        pairs = (item.partition("=") for item in parse_http_list(rest))
+        fields = {name.lower(): value.strip('"') for name, _, value in pairs}
+        realm, query = fields.get("realm", ""), {"service": fields.get("service", ""), "scope": self._scope}
+        if not realm.startswith(("https://", "http://") if self._insecure else "https://"):
+            raise FailedError(f"{self.repository.host} asks for a login at an address without TLS. None was sent.")
+        if self.login.identity_token:
+            grant = {"grant_type": "refresh_token", "refresh_token": self.login.identity_token}
+            answer = self._send("POST", realm, data=query | grant | {"client_id": "cudamatrix"})
+        else:
+            answer = self._send("GET", realm, basic, params=query)
+        if answer.status != 200:
+            raise self._refusal(answer)
+        with suppress(ValidationError):
+            granted = _Token.model_validate_json(answer.body)
+            if re.fullmatch("[!-~]+", token := granted.token or granted.access_token):
+                self._secrets.add(token)
+                return f"Bearer {token}"
+        raise FailedError(f"The login service of {self.repository.host} answered without a token.")
+
+    def _send(self, method: str, url: str, authorization: str = "", **options: Any) -> Answer:
+        def authorize(request: requests.PreparedRequest) -> requests.PreparedRequest:
+            # As a hook, since requests would let ~/.netrc win over a header. A redirect to another host drops it.
+            request.headers.update({"Authorization": authorization} if authorization else {})
+            return request
+
+        options |= {"auth": authorize, "timeout": _TIMEOUT, "stream": True, "verify": not self._insecure}
+        try:
+            with (
+                warnings.catch_warnings(action="ignore", category=InsecureRequestWarning),
+                self._session.request(method, url, **options) as response,
+            ):
+                body = bytearray()
+                for chunk in response.iter_content(1 << 16):
+                    body += chunk
+                    if len(body) > MAX_BYTES:
+                        limit = f"the limit of {MAX_BYTES >> 20} MiB"
+                        raise FailedError(f"An answer of {self.repository.host} is larger than {limit}.")
+                return Answer(response.status_code, response.headers, bytes(body))
+        except requests.RequestException as error:
+            raise self._unreachable(error) from None
+
+    def _unreachable(self, error: BaseException) -> HostError:
+        host = self.repository.host
+        advice = "Check its name and port, and that it is running."
+        if isinstance(error, requests.exceptions.SSLError):
+            advice = f"Put its authority in /etc/docker/certs.d/{host}/ca.crt, or list it in `insecure-registries`."
+        while cause := error.__cause__ or error.__context__:
+            error = cause
+        reason = self.without_secrets(str(getattr(error, "strerror", None) or error))[:300]
+        return HostError(f"The registry {host} cannot be reached: {reason}. {advice}")
+
+    def _refusal(self, answer: Answer) -> CudamatrixError:
+        host, reason = self.repository.host, f"HTTP {answer.status}"
+        with suppress(ValidationError, IndexError):
+            fault = _Faults.model_validate_json(answer.body).errors[0]
+            reason += ", " + self.without_secrets(fault.message or fault.code)[:300]
+        if answer.status in (401, 403) and self.login:
+            return DeniedError(
+                f"{host} refused the stored login for {self.repository.path} ({reason}). "
+                f"Check the name and the account's rights, or run `docker login {host}` again."
+            )
+        if answer.status in (401, 403):
+            return DeniedError(
+                f"{host} wants a login for {self.repository.path} ({reason}), and Docker has none stored. "
+                f"Check the name, and run `docker login {host}`."
+            )
+        if answer.status == 429 or answer.status >= 500:
+            return HostError(f"The registry {host} is busy or failing ({reason}). Try again later.")
+        return FailedError(f"The registry {host} refused a request for {self.repository.path} ({reason}).")

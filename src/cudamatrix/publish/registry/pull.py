@@ -1,0 +1,143 @@
+"""Find an image in a registry, judge it before any layer is downloaded, and fetch it by digest."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import ValidationError
+
+from cudamatrix.console import note, size
+from cudamatrix.errors import CudamatrixError, FailedError
+from cudamatrix.image.build.config import image_id
+from cudamatrix.image.build.expected import Expected, expected_path, is_as_recorded, read_expected
+from cudamatrix.image.build.plan import INPUTS_LABEL, Plan
+from cudamatrix.image.engine import Engine
+from cudamatrix.matrix.model import Row
+from cudamatrix.publish.registry.attachments import REPORT, attached
+from cudamatrix.publish.registry.client import RegistryClient, RemoteImage
+from cudamatrix.publish.registry.progress import transfer
+from cudamatrix.publish.registry.repository import immutable_tag
+from cudamatrix.verify.report import Report
+
+MAX_REPORTS = 10
+
+Match = Literal["expected", "same-inputs", "other-inputs", "no-lock"]
+
+
+@dataclass(frozen=True)
+class Found:
+    """With `unproved`, the image claims our inputs under an id that is not recorded, so its contents must decide."""
+
+    reference: str
+    remote: RemoteImage
+    match: Match
+    unproved: Expected | None = None
+
+
+def find(
+    client: RegistryClient, row: Row, plan: Plan | None, tag: str | None = None, *, can_read: bool = True
+) -> Found:
+    """`plan` is None where the row has no current lock. `can_read` says that we will have the image to look into."""
+    expected = read_expected(plan) if plan else None
+    known = expected.image_ids if expected else []
+    name = tag or row.id
+    remote = client.image(name)
+    pinned = None if remote and remote.image_id in known else _recorded_tag(client, row, known)
+    if remote:
+        _require_row(client, name, remote, row, pinned)
+    # The moving tag follows the latest push. The image of these very inputs may still be there.
+    other_inputs = remote is None or plan is None or remote.labels.get(INPUTS_LABEL) != plan.inputs
+    if tag is None and pinned and other_inputs:
+        note(f"{row.id}: the moving tag is not of your inputs, so taking {pinned}")
+        name, remote = pinned, client.image(pinned)
+    if remote is None:
+        raise FailedError(
+            f"{client.repository} has no {name}. Check the registry's name, "
+            f"or make the image here with `cudamatrix build {row.id}`."
+        )
+
+    reference = f"{client.repository}@{remote.digest}"
+    if remote.image_id in known:
+        return Found(reference, remote, "expected")
+    if plan is None:
+        return Found(reference, remote, "no-lock")
+    claims_an_id = any(name == immutable_tag(row.id, recorded) for recorded in known)
+    if remote.labels.get(INPUTS_LABEL) != plan.inputs and not claims_an_id:
+        return Found(reference, remote, "other-inputs")
+    if expected is None:
+        return Found(reference, remote, "same-inputs")
+    if can_read and not pinned and not claims_an_id:
+        return Found(reference, remote, "expected", unproved=expected)
+    raise FailedError(
+        f"{name} in {client.repository} is the image {remote.image_id}, but {expected_path(plan)} has "
+        f"{', '.join(known)} for the inputs that it claims. The tag was moved, the build did not repeat, or the "
+        f"publisher's kind of engine is not recorded (`cudamatrix build --record`). {_way_out(row, pinned)}"
+    )
+
+
+def reports_of(client: RegistryClient, remote: RemoteImage) -> list[Report]:
+    """The newest attached report from each kind of GPU, and from none. They are the publisher's word, unsigned."""
+    newest: dict[str, Report] = {}
+    for data in attached(client, remote.stored.descriptor, REPORT, MAX_REPORTS):
+        with suppress(ValidationError):  # One of a later format.
+            report = Report.model_validate_json(data)
+            if report.image_id == remote.image_id:
+                newest.setdefault(str((report.gpu or {}).get("name")), report)
+    return list(newest.values())
+
+
+def download(engine: Engine, client: RegistryClient, row: Row, found: Found) -> None:
+    """Leave the image under its local tag, as `build` would."""
+    wanted = found.remote.image_id
+    before = engine.inspect(row.tag)
+    if before and image_id(engine, before) == wanted:
+        _require_contents(engine, row, found, before["Id"])
+        note(f"{row.id}: up to date")
+        return
+    note(f"{row.id}: pulling at most {size(found.remote.download_size)}")
+    try:
+        with transfer(found.remote.download_size) as advance:
+            engine.pull(found.reference, client.connection.login.for_engine(), advance)
+    except CudamatrixError as error:
+        raise type(error)(client.connection.without_secrets(str(error))) from None
+    pulled = engine.inspect(found.reference)
+    if pulled is None or image_id(engine, pulled) != wanted:
+        raise FailedError(f"The engine pulled {found.reference}, but did not get the image {wanted}.")
+    _require_contents(engine, row, found, pulled["Id"])
+    engine.tag(pulled["Id"], row.tag)
+    if before:
+        note(f"  {row.tag} was {image_id(engine, before)} until now")
+
+
+def _require_row(client: RegistryClient, name: str, remote: RemoteImage, row: Row, pinned: str | None) -> None:
+    holds = remote.labels.get("io.cudamatrix.id")
+    if holds != row.id:
+        other = f"the image {holds[:200]}" if holds else "an image that cudamatrix did not build"
+        raise FailedError(
+            f"{name} in {client.repository} is not {row.id}: the tag was moved to {other}. " + _way_out(row, pinned)
+        )
+
+
+def _recorded_tag(client: RegistryClient, row: Row, known: list[str]) -> str | None:
+    """The immutable tag of a recorded image that the registry really has."""
+    for recorded in known:
+        with suppress(FailedError):
+            tag = immutable_tag(row.id, recorded)
+            if (remote := client.image(tag)) and remote.image_id == recorded:
+                return tag
+    return None
+
+
+def _require_contents(engine: Engine, row: Row, found: Found, reference: str) -> None:
+    if found.unproved and not is_as_recorded(engine, found.unproved, reference, found.remote.image_id):
+        engine.remove(found.reference)
+        raise FailedError(
+            f"{found.reference} claims your inputs, but has neither a recorded id nor the recorded contents. "
+            f"The tag was moved, or the build did not repeat. {_way_out(row, None)}"
+        )
+
+
+def _way_out(row: Row, pinned: str | None) -> str:
+    if pinned:
+        return f"Nothing was pulled. The expected image is still there: add `--tag {pinned}`."
+    return f"Nothing was pulled. `cudamatrix build {row.id}` makes the image here."

@@ -1,0 +1,72 @@
+"""The place that images are pushed to, and their tags there."""
+
+import ipaddress
+import re
+from dataclasses import dataclass
+
+from cudamatrix.errors import InputError
+from cudamatrix.matrix import values
+from cudamatrix.matrix.model import Matrix
+
+DOCKER_HUB = "docker.io"
+MAX_NAME = 255
+MAX_TAG = 128
+
+
+@dataclass(frozen=True)
+class Repository:
+    host: str
+    path: str
+
+    @classmethod
+    def parse(cls, text: str) -> "Repository":
+        if "@" in text:  # The text is not repeated, because it may hold a password.
+            raise InputError("A registry is named without a login or a digest. Log in with `docker login`.")
+        if len(text) > MAX_NAME:
+            raise InputError(f"A repository's name has at most {MAX_NAME} characters.")
+        try:
+            host, _, path = values.repository(text).partition("/")
+        except ValueError as error:
+            raise InputError(f"--registry: {error}") from None
+        name, colon, port = host.partition(":")
+        if not all(0 < len(label) < 64 for label in name.split(".")) or (colon and not 0 < int(port) < 65536):
+            raise InputError(f"{host} is not a valid host and port.")
+        if "." not in host and not colon and host != "localhost":
+            host, path = DOCKER_HUB, f"{host}/{path}"  # As Docker reads it: the first part is a user.
+        if host in (DOCKER_HUB, f"index.{DOCKER_HUB}"):
+            return cls(DOCKER_HUB, path if "/" in path else f"library/{path}")
+        return cls(host, path)
+
+    @classmethod
+    def of(cls, matrix: Matrix, option: str | None) -> "Repository":
+        named = matrix.registry if option is None else option
+        if named is None:
+            raise InputError(
+                "No registry is named, and there is no default. "
+                f"Pass `--registry HOST/PATH`, or set `registry:` in {matrix.path.name}."
+            )
+        return cls.parse(named)
+
+    @property
+    def is_loopback(self) -> bool:
+        return self.host.partition(":")[0] == "localhost" or self.is_in("127.0.0.0/8")
+
+    def is_in(self, network: str) -> bool:
+        try:
+            return ipaddress.ip_address(self.host.partition(":")[0]) in ipaddress.ip_network(network, strict=False)
+        except ValueError:
+            return False
+
+    def __str__(self) -> str:
+        return f"{self.host}/{self.path}"
+
+
+def immutable_tag(name: str, image_id: str) -> str:
+    """The moving tag is the bare name. This one names the content, so it never has a reason to move."""
+    return f"{name[: MAX_TAG - 13]}-{image_id.removeprefix('sha256:')[:12]}"
+
+
+def tag_or_digest(text: str) -> str:
+    if not re.fullmatch(rf"\w[\w.-]{{0,{MAX_TAG - 1}}}|sha256:[0-9a-f]{{64}}", text.strip(), re.ASCII):
+        raise InputError(f"{text[:80]!r} is neither a tag nor a digest such as sha256:<64 hex digits>.")
+    return text.strip()

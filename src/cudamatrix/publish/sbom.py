@@ -1,0 +1,97 @@
+"""A CycloneDX bill of materials from a lock. The same image always gives the same bytes."""
+
+from datetime import UTC, datetime
+from uuid import NAMESPACE_URL, uuid5
+
+from cyclonedx.model import HashAlgorithm, HashType, Property
+from cyclonedx.model.bom import Bom, BomMetaData
+from cyclonedx.model.component import Component, ComponentScope, ComponentType
+from cyclonedx.model.tool import ToolRepository
+from cyclonedx.output.json import JsonV1Dot6
+from packageurl import PackageURL
+
+from cudamatrix.image.build.plan import Plan
+from cudamatrix.image.install import EPOCH
+from cudamatrix.lock.sources.package import Package
+
+_DEBIAN = "12"  # The number of the release that sources/debian.py locks from.
+
+
+def sbom_of(plan: Plan, image_id: str) -> str:
+    image = Component(
+        type=ComponentType.CONTAINER,
+        name=plan.row.id,
+        version=image_id,
+        bom_ref=image_id,
+        description=plan.labels["org.opencontainers.image.description"],
+        properties=[
+            Property(name="cudamatrix:inputs", value=plan.inputs),
+            *(Property(name="cudamatrix:not-listed", value=gap) for gap in _gaps(plan)),
+        ],
+    )
+    # A build requirement may be in the image as well, and then that is what counts.
+    layers = sorted(plan.lock.layers.items(), key=lambda layer: layer[0] != "build")
+    packages = {package.sha256: _component(package, name) for name, layer in layers for package in layer}
+    components = [_base(plan), *packages.values()]
+    bom = Bom(
+        serial_number=uuid5(NAMESPACE_URL, f"cudamatrix:{image_id}"),
+        metadata=BomMetaData(
+            component=image,
+            timestamp=datetime.fromtimestamp(EPOCH, UTC),
+            tools=ToolRepository(
+                components=[Component(type=ComponentType.APPLICATION, name="cudamatrix", bom_ref="tool")]
+            ),
+        ),
+        components=components,
+    )
+    bom.register_dependency(image, [part for part in components if part.scope != ComponentScope.EXCLUDED])
+    return JsonV1Dot6(bom).output_as_string(indent=2) + "\n"
+
+
+def package_url(package: Package) -> PackageURL:
+    """It names the kind of source and no host, as the lock does."""
+    name, version, filename = package.name, package.version, package.filename
+    if package.kind == "deb":
+        arch = filename.removesuffix(".deb").rpartition("_")[2]
+        return PackageURL("deb", "debian", name, version, {"arch": arch, "distro": f"debian-{_DEBIAN}"})
+    if package.kind == "conda":
+        kind = "conda" if filename.endswith(".conda") else "tar.bz2"
+        build = filename.removesuffix(f".{kind}").rpartition("-")[2]
+        details = {"build": build, "channel": package.source, "subdir": package.path.partition("/")[0], "type": kind}
+        return PackageURL("conda", None, name, version, details)
+    return PackageURL("pypi", None, name, version, {"file_name": filename})
+
+
+def _component(package: Package, layer: str) -> Component:
+    url = package_url(package)
+    return Component(
+        type=ComponentType.LIBRARY,
+        name=package.name,
+        version=package.version,
+        purl=url,
+        bom_ref=url.to_string(),
+        scope=ComponentScope.EXCLUDED if layer == "build" else ComponentScope.REQUIRED,
+        hashes=[HashType(alg=HashAlgorithm.SHA_256, content=package.sha256)],
+        properties=[
+            Property(name="cudamatrix:layer", value=layer),
+            Property(name="cudamatrix:source", value=package.source),
+        ],
+    )
+
+
+def _base(plan: Plan) -> Component:
+    if plan.lock.base is None:
+        # Scanners choose their list of advisories by this component.
+        return Component(type=ComponentType.OPERATING_SYSTEM, name="debian", version=_DEBIAN, bom_ref="base")
+    name, _, digest = plan.lock.base.partition("@")
+    return Component(type=ComponentType.CONTAINER, name=name, version=digest, bom_ref="base")
+
+
+def _gaps(plan: Plan) -> list[str]:
+    """What is in the image, and not in the lock."""
+    gaps = {
+        "the packages of the base image": plan.lock.base,
+        "the files of `copy:`": plan.row.copy,
+        "what the `run:` steps made": plan.row.run,
+    }
+    return [gap for gap, present in gaps.items() if present]

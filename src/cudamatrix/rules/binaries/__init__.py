@@ -1,0 +1,1 @@
+"""Parsers for ELF files and fatbins. They read bytes and never run them."""

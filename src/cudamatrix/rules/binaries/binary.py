@@ -1,0 +1,96 @@
+"""One file, read into all that the audit needs from it."""
+
+import posixpath
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO
+
+from cudamatrix.rules.binaries import elf, fatbin
+from cudamatrix.rules.binaries.dynamic import Dynamic, read_dynamic
+from cudamatrix.rules.binaries.window import UnreadableError, Window
+from cudamatrix.rules.facts.libraries import unhashed
+from cudamatrix.rules.units import Unit
+
+HEAD = 64
+_ARCHIVE = b"!<arch>\n"
+_LINKED = b"__cudaRegisterLinkedBinary"
+_BINARY_NAME = re.compile(r"\.(so(\.\d+)*|cubin|fatbin)$")
+
+
+@dataclass(eq=False)
+class Binary:
+    """`bare` is a cubin or fatbin outside any library. `problem` is why the file could not be read."""
+
+    path: str
+    units: tuple[Unit, ...] = ()
+    machine: int = 0
+    dynamic: Dynamic | None = None
+    bare: bool = False
+    problem: str | None = None
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    @property
+    def soname(self) -> str:
+        return (self.dynamic and self.dynamic.soname) or self.name
+
+    @property
+    def is_private(self) -> bool:
+        """A wheel's own copy has a hash in its name, so that nothing else finds it."""
+        return unhashed(self.name) != self.name
+
+
+def is_loaded_code(path: str, head: bytes) -> bool:
+    """Whether a file met in a folder or an archive counts. Object files and static archives are never loaded."""
+    if head.startswith(elf.MAGIC_64) and len(head) == HEAD:
+        kind, machine = int.from_bytes(head[16:18], "little"), int.from_bytes(head[18:20], "little")
+        if kind == elf.ET_REL:
+            return False
+        if kind in (elf.ET_EXEC, elf.ET_DYN) or machine == elf.EM_CUDA:
+            return True
+    if head.startswith(fatbin.MAGIC[:4]):
+        return True
+    # Text under such a name is a linker script or a manual page. Anything else is a library that came to harm.
+    damaged = elf.MAGIC.startswith(head[:4]) or b"\0" in head or head.startswith(b"version https://git-lfs")
+    return damaged and bool(_BINARY_NAME.search(path))
+
+
+def read_binary(path: str, window: Window, spool: IO[bytes]) -> Binary:
+    try:
+        head = window.head(HEAD)
+        if head.startswith(fatbin.MAGIC[:4]):
+            return Binary(path, tuple(unit for _, unit in fatbin.read_units(window)), bare=True)
+        if head.startswith(_ARCHIVE):
+            objects = (elf.read_elf(member) for member in _members(window) if member.head(6) == elf.MAGIC_64)
+            return Binary(path, tuple(unit for file in objects for unit in fatbin.units_of_host_file(file)))
+        if not head.startswith(elf.MAGIC):
+            raise UnreadableError("it is no ELF file, cubin or fatbin" if head else "it is empty")
+        if len(head) < HEAD or head[4] not in (1, 2) or head[5] not in (1, 2):
+            raise UnreadableError("its header is cut off or damaged")
+        file = elf.read_elf(window) if head.startswith(elf.MAGIC_64) else None
+        if file and file.machine == elf.EM_CUDA:
+            return Binary(path, (fatbin.unit_of_cubin(file),), bare=True)
+        if file is None or not file.named(b".text"):
+            if window.find(fatbin.MAGIC) is not None:
+                raise UnreadableError("it holds GPU code, but no section table that says where")
+            if file is None:
+                return Binary(path)
+        dynamic = read_dynamic(file, spool) if file.type != elf.ET_REL else None
+        if dynamic and file.named(b"__nv_relfatbin") and any(name.startswith(_LINKED) for name, _ in dynamic.imports()):
+            raise UnreadableError("its relocatable GPU code was never device-linked (nvcc -dlink), so it cannot load")
+        return Binary(path, tuple(fatbin.units_of_host_file(file)), file.machine, dynamic)
+    except UnreadableError as error:
+        return Binary(path, problem=str(error))
+
+
+def _members(archive: Window) -> Iterator[Window]:
+    offset = len(_ARCHIVE)
+    while offset < archive.size:
+        size = archive.read(offset, 60, "a member of the archive")[48:58].strip()
+        if not size.isdigit():
+            raise UnreadableError("a member of the archive has no size")
+        yield archive.part(offset + 60, int(size), "a member of the archive")
+        offset += 60 + int(size) + int(size) % 2

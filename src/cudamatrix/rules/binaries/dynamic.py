@@ -1,0 +1,131 @@
+"""What the dynamic loader reads in a binary: needed libraries, search paths, symbols and their versions."""
+
+import os
+import struct
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain, repeat
+from typing import IO
+
+from cudamatrix.rules.binaries.elf import SHT_NOBITS, Elf, rows_of, string_at
+from cudamatrix.rules.binaries.window import UnreadableError, Window
+
+MAX_LIST = 4096
+# Of needed libraries, and of folders in a search path.
+MAX_NEEDED = 512
+
+_DYNAMIC, _DYNSYM, _VERDEF, _VERNEED, _VERSYM = 6, 11, 0x6FFFFFFD, 0x6FFFFFFE, 0x6FFFFFFF
+_NEEDED, _SONAME, _RPATH, _RUNPATH = 1, 14, 15, 29
+_TAG = struct.Struct("<QQ")
+_SYMBOL = struct.Struct("<IBxH16x")
+_INDEX = struct.Struct("<H")
+_DEFINITION = struct.Struct("<4xH6xII")
+_NEED = struct.Struct("<2xHIII")
+_NEEDED_VERSION = struct.Struct("<4xHHII")
+_GLOBAL, _WEAK_VERSION = 1, 2
+
+
+@dataclass(frozen=True)
+class Dynamic:
+    """`defined` and `required` map a version's index to its name, and to its library and name."""
+
+    soname: str | None
+    needed: tuple[str, ...]
+    rpath: tuple[str, ...]
+    runpath: tuple[str, ...]
+    defined: Mapping[int, str]
+    required: Mapping[int, tuple[str, str]]
+    fingerprint: int
+    tables: tuple[Window, ...]
+
+    def imports(self) -> Iterator[tuple[bytes, tuple[str, str] | None]]:
+        """The symbols that it cannot do without, each with the library and version that it asks for."""
+        return ((name, self.required.get(index)) for name, index in self._symbols(defined=False))
+
+    def exports(self) -> Iterator[tuple[bytes, str | None]]:
+        return ((name, self.defined.get(index) if index > 1 else None) for name, index in self._symbols(defined=True))
+
+    def _symbols(self, *, defined: bool) -> Iterator[tuple[bytes, int]]:
+        symbols, strings, versions = (table.head(table.size) for table in self.tables)
+        indexes = chain(rows_of(_INDEX, versions), repeat((1,)))
+        # Names may overlap, so a small table could spell out gigabytes.
+        budget = 4 * len(strings) + len(symbols)
+        for (at, info, section), (index,) in zip(rows_of(_SYMBOL, symbols), indexes, strict=False):
+            if (section and info >> 4) if defined else (not section and info >> 4 == _GLOBAL):
+                name = string_at(strings, at)
+                if (budget := budget - len(name)) < 0:
+                    raise UnreadableError("its symbol names overlap without end")
+                yield name, index & 0x7FFF
+
+
+def read_dynamic(elf: Elf, spool: IO[bytes]) -> Dynamic | None:
+    """The symbol tables are copied to `spool`: an image streams past once, and few of its tables are ever needed."""
+    section = elf.of_type(_DYNAMIC)
+    if section is None:
+        return None
+    if section.link >= len(elf.sections):
+        raise UnreadableError("its dynamic section has no names")
+    strings = elf.read(elf.sections[section.link])
+
+    def text(offset: int) -> str:
+        return os.fsdecode(string_at(strings, offset))
+
+    tags: dict[int, list[str]] = {_NEEDED: [], _SONAME: [], _RPATH: [], _RUNPATH: []}
+    for tag, value in rows_of(_TAG, elf.content(section).head(MAX_LIST * _TAG.size)):
+        if not tag:
+            break
+        if tag in tags:
+            tags[tag] = [*tags[tag], text(value)[:1024]] if tag == _NEEDED else [text(value)]
+    defined, required = _versions(elf)
+    tables = []
+    for table in (elf.read(elf.of_type(_DYNSYM)), strings, elf.read(elf.of_type(_VERSYM))):
+        tables.append(Window(spool, spool.seek(0, os.SEEK_END), len(table)))
+        spool.write(table)
+    rpath, runpath = (tuple(tags[tag][-1].split(":")) if tags[tag] else () for tag in (_RPATH, _RUNPATH))
+    if max(len(tags[_NEEDED]), len(rpath), len(runpath)) > MAX_NEEDED:
+        raise UnreadableError(f"it names more than {MAX_NEEDED} libraries or folders to search")
+    return Dynamic(
+        soname=tags[_SONAME][-1] if tags[_SONAME] else None,
+        needed=tuple(dict.fromkeys(tags[_NEEDED])),
+        rpath=() if runpath else rpath,
+        runpath=runpath,
+        defined={index: text(at)[:256] for index, at in defined.items()},
+        required={index: (text(file)[:256], text(at)[:256]) for index, (file, at) in required.items()},
+        fingerprint=_fingerprint(elf),
+        tables=tuple(tables),
+    )
+
+
+def _versions(elf: Elf) -> tuple[dict[int, int], dict[int, tuple[int, int]]]:
+    defined, required = {}, {}
+    if section := elf.of_type(_VERDEF):
+        table, offset = elf.content(section), 0
+        for _ in range(min(section.info, MAX_LIST)):
+            index, first, step = table.unpack(_DEFINITION, offset, "a version")
+            defined[index] = int.from_bytes(table.read(offset + first, 4, "a version"), "little")
+            offset += step
+    if section := elf.of_type(_VERNEED):
+        table, offset, total = elf.content(section), 0, 0
+        for _ in range(min(section.info, MAX_LIST)):
+            count, file, first, step = table.unpack(_NEED, offset, "a version")
+            if (total := total + count) > MAX_LIST:
+                raise UnreadableError(f"it needs more than {MAX_LIST} symbol versions")
+            at = offset + first
+            for _ in range(count):
+                flags, index, name, further = table.unpack(_NEEDED_VERSION, at, "a version")
+                if not flags & _WEAK_VERSION:
+                    required[index & 0x7FFF] = (file, name)
+                at += further
+            offset += step
+    return defined, required
+
+
+def _fingerprint(elf: Elf) -> int:
+    """Equal for two copies of one build, even after a packager rewrote the search path of one."""
+    value = 0
+    for name in (b".text", b".rodata", b".nv_fatbin", b".gnu.hash", b".note.gnu.build-id"):
+        for section in elf.named(name)[:1]:
+            if section.type != SHT_NOBITS:
+                value = zlib.crc32(b"%d" % section.size + elf.content(section).head(1 << 16), value)
+    return value

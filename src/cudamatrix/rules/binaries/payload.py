@@ -1,0 +1,98 @@
+"""The start of a fatbin entry, decompressed, and the first kernel that it names.
+
+A cubin begins with its section names, so a few hundred bytes tell whether it has kernels. Decompressing no further
+is what makes the audit quick.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+import zstandard
+
+from cudamatrix.rules.binaries.window import UnreadableError, Window
+
+Codec = Literal["none", "lz4", "zstd"]
+
+_STEPS = (512, 2 << 10, 16 << 10, 1 << 20)
+_NAMES = b"\0.shstrtab\0"
+# Names that start with __cuda_ are the compiler's own helpers, such as division.
+_KERNEL = {
+    "sass": re.compile(rb"\0\.text\.(?!__cuda_)(?=[^\0]*\0|[^\0]{200})([^\0]{1,200})"),
+    "ptx": re.compile(rb"\.entry\s+([^\s(]{1,200})"),
+}
+# Stands for the name where the search ended before the payload did: such a unit is taken to have kernels.
+UNNAMED = "?"
+
+
+@dataclass(frozen=True, slots=True)
+class Payload:
+    """`skip` and `size` place the entry in the decompressed data, which several entries may share."""
+
+    stored: Window
+    codec: Codec
+    skip: int
+    size: int
+
+    def head(self, size: int) -> bytes:
+        end = self.skip + min(size, self.size)
+        if self.codec == "none":
+            return self.stored.head(end)[self.skip :]
+        if self.codec == "lz4":
+            return lz4_head(self.stored.head(2 * end + 64), end)[self.skip :]
+        try:
+            # zstd yields nothing before a block of up to 128 kB is whole.
+            with zstandard.ZstdDecompressor().stream_reader(self.stored.head(end + (132 << 10))) as reader:
+                return reader.read(end)[self.skip :]
+        except zstandard.ZstdError:
+            raise UnreadableError("its zstd-compressed GPU code is damaged") from None
+
+
+def first_kernel(payload: Payload, kind: str) -> str | None:
+    if payload.skip > _STEPS[-1]:
+        return UNNAMED
+    for step in _STEPS:
+        head = payload.head(step)
+        if len(head) < min(step, payload.size) or not head:
+            raise UnreadableError("its GPU code is shorter than its header says")
+        if kind == "sass" and not head.startswith(b"\x7fELF"):
+            # Some of NVIDIA's own cubins are scrambled.
+            return UNNAMED
+        if match := _KERNEL[kind].search(head):
+            return match[1].decode("ascii", "replace")
+        if step >= payload.size:
+            return None if (b".shstrtab" if kind == "sass" else b".target") in head else UNNAMED
+        # Some of NVIDIA's cubins have their names far in. Those without kernels are a few kB.
+        if kind == "sass" and payload.size > 4 * _STEPS[-2] and not head.startswith(_NAMES, 64):
+            return UNNAMED
+        # The symbol names follow the section names, and begin as they do.
+        if kind == "sass" and head.startswith(_NAMES, 64) and (head.count(_NAMES) > 1 or step >= _STEPS[-2]):
+            return None
+    return UNNAMED
+
+
+def lz4_head(block: bytes, size: int) -> bytes:
+    """Up to `size` bytes from the start of a raw LZ4 block, which may be cut off. LZ4 libraries want it whole."""
+    out, at, end = bytearray(), 0, len(block)
+
+    def length(short: int) -> int:
+        nonlocal at
+        more = short == 15
+        while more and at < end:
+            short, more, at = short + block[at], block[at] == 255, at + 1
+        return short
+
+    while at < end and len(out) < size:
+        token = block[at]
+        at += 1
+        literals = length(token >> 4)
+        out += block[at : at + literals]
+        at += literals + 2
+        if at > end or len(out) >= size:
+            break
+        distance = block[at - 2] | block[at - 1] << 8
+        if not 0 < distance <= len(out):
+            raise UnreadableError("its LZ4-compressed GPU code is damaged")
+        count, start = min(length(token & 15) + 4, size - len(out)), len(out) - distance
+        out += (out[start : start + count] * (count // distance + 1))[:count]
+    return bytes(out[:size])

@@ -1,0 +1,117 @@
+"""What an audit found, as data and as text."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from cudamatrix.console import table
+from cudamatrix.findings import Finding, has_error
+from cudamatrix.rules.facts.gpus import architectures
+from cudamatrix.rules.units import Verdict, worst
+from cudamatrix.rules.versions import Version
+
+
+@dataclass(frozen=True)
+class FileResult:
+    """A file with kernels has no verdict where no GPU was named. `allowed` is the user's reason to accept it."""
+
+    path: str
+    verdict: Verdict | None
+    units: int = 0
+    targets: Mapping[str, int] = field(default_factory=dict)
+    covered: tuple[int, ...] = ()
+    feature: str | None = None
+    reason: str | None = None
+    allowed: str | None = None
+
+
+@dataclass(frozen=True)
+class Audit:
+    gpus: tuple[int, ...]
+    driver: Version | None
+    files: list[FileResult]
+    code_findings: list[Finding]
+    loader_findings: list[Finding]
+    unused_allow: tuple[str, ...] = ()
+
+    @property
+    def findings(self) -> list[Finding]:
+        return sorted([*self.code_findings, *self.loader_findings], key=lambda finding: finding.severity)
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """The worst file's. None where there is GPU code, but no GPU to judge it for."""
+        verdict = worst(file.verdict for file in self.files if file.verdict) if self.files else "unknown"
+        return None if verdict == "no-gpu-code" and self.with_kernels else verdict
+
+    @property
+    def with_kernels(self) -> list[FileResult]:
+        return [file for file in self.files if file.units]
+
+    @property
+    def unread(self) -> list[FileResult]:
+        return [file for file in self.files if file.verdict == "unknown" and not file.allowed]
+
+    @property
+    def covered(self) -> list[int]:
+        """The known GPUs on which no file fails. Allowed files count only where there is no other."""
+        counted = [file for file in self.with_kernels if not file.allowed] or self.with_kernels
+        if not counted or self.unread:
+            return []
+        return [sm for sm in architectures() if all(sm in file.covered for file in counted)]
+
+    @property
+    def passed(self) -> bool:
+        return bool(self.files) and not self.unread and not has_error(self.findings)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "verdict": self.verdict,
+            "gpus": list(self.gpus),
+            "driver": str(self.driver) if self.driver else None,
+            "covered": self.covered,
+            "files": [asdict(file) for file in self.files],
+            "findings": [finding.to_json() for finding in self.findings],
+            "unused_allow": list(self.unused_allow),
+        }
+
+    def summary(self) -> str:
+        if not self.files:
+            return "unknown: there is no binary in it, so nothing was proved."
+        counts = Counter(file.verdict for file in self.files if file.verdict not in (None, "no-gpu-code"))
+        tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
+        scope = f"{len(self.with_kernels)} of {len(self.files)} binaries have kernels{f' ({tally})' if tally else ''}"
+        if not self.gpus or self.verdict == "no-gpu-code":
+            return f"{self.verdict}: {scope}." if self.verdict else f"{scope}."
+        driver = f"driver {self.driver}" if self.driver else "any driver that is new enough"
+        return f"{self.verdict} on {', '.join(f'sm_{sm}' for sm in self.gpus)} with {driver}: {scope}."
+
+    def notes(self) -> list[str]:
+        """What needs saying and is no finding."""
+        return [
+            *(
+                f"{file.path}: unknown\n  {file.reason}" + (f"\n  Allowed: {file.allowed}" if file.allowed else "")
+                for file in self.files
+                if file.verdict == "unknown"
+            ),
+            *(f"`allow` names {name}, against which nothing was found." for name in self.unused_allow),
+        ]
+
+    def to_text(self) -> str:
+        head = [self.summary()]
+        if causes := dict.fromkeys(finding.cause for finding in self.loader_findings if finding.severity == "error"):
+            head = [f"Will not load: {', '.join(causes)}.", f"GPU code alone: {head[0]}"]
+        if self.with_kernels:
+            head.append(f"Covers: {' '.join(f'sm_{sm}' for sm in self.covered) or 'no known GPU'}")
+        rows = [
+            (f"  {file.verdict or ''}", file.path.rpartition("/")[2], _units(file.units), " ".join(file.targets))
+            for file in self.with_kernels
+            if file.verdict != "runs"
+        ]
+        parts = ["\n".join(head), table(rows) if rows else "", *(finding.to_text() for finding in self.findings)]
+        return "\n\n".join(filter(None, [*parts, *self.notes()]))
+
+
+def _units(count: int) -> str:
+    return "1 unit" if count == 1 else f"{count} units"

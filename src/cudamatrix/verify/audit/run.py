@@ -1,0 +1,129 @@
+"""Audit files on this host, or an image."""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from cudamatrix.errors import InputError
+from cudamatrix.findings import ALLOWED, Finding, has_error
+from cudamatrix.rules.facts.libraries import unhashed
+from cudamatrix.rules.stack import Stack, judge_driver, judge_driver_for_gpu
+from cudamatrix.rules.versions import Version
+from cudamatrix.verify.audit.gpu_code import judge_gpu_code
+from cudamatrix.verify.audit.linking import judge_linking
+from cudamatrix.verify.audit.loader import Loader
+from cudamatrix.verify.audit.result import Audit, FileResult
+from cudamatrix.verify.audit.scan import scan_image, scan_path
+from cudamatrix.verify.audit.traps import judge_traps
+from cudamatrix.verify.audit.tree import HostTree, ImageTree, Tree
+
+if TYPE_CHECKING:
+    from cudamatrix.image.engine import Engine
+
+_SPOOL_IN_MEMORY = 16 << 20
+
+
+def audit_paths(
+    paths: Sequence[Path],
+    gpus: Sequence[int],
+    driver: Version | None,
+    environment: Mapping[str, str] | None = None,
+    allow: Mapping[str, str] | None = None,
+) -> Audit:
+    """Files, wheels and folders, with this host's libraries around them. `environment` defaults to our own."""
+    with tempfile.SpooledTemporaryFile(_SPOOL_IN_MEMORY) as spool:
+        tree = HostTree(os.environ if environment is None else environment, spool)
+        for path in paths:
+            scan_path(tree, path)
+        return _judge(tree, gpus, driver, allow or {})
+
+
+def audit_image(
+    engine: "Engine",
+    reference: str,
+    gpus: Sequence[int],
+    driver: Version | None,
+    allow: Mapping[str, str] | None = None,
+) -> Audit:
+    details = engine.inspect(reference)
+    if details is None:
+        advice = f"Name ours as cudamatrix:{reference}." if re.fullmatch(r"cu\d+-sm[\w.-]+", reference) else ""
+        raise InputError(
+            f"{reference} is no file or folder, and the engine has no such image. {advice or 'Pull or build it first.'}"
+        )
+    variables = (line.partition("=") for line in (details.get("Config") or {}).get("Env") or ())
+    environment = {name: value for name, _, value in variables}
+    return audit_stream(engine.export(details["Id"]), environment, gpus, driver, allow)
+
+
+def audit_stream(
+    chunks: Iterator[bytes],
+    environment: Mapping[str, str],
+    gpus: Sequence[int],
+    driver: Version | None,
+    allow: Mapping[str, str] | None = None,
+) -> Audit:
+    """A root file system as a tar stream."""
+    with tempfile.SpooledTemporaryFile(_SPOOL_IN_MEMORY) as spool:
+        tree = ImageTree(environment, spool)
+        scan_image(tree, chunks)
+        return _judge(tree, gpus, driver, allow or {})
+
+
+def _judge(tree: Tree, gpus: Sequence[int], driver: Version | None, allow: Mapping[str, str]) -> Audit:
+    gpus, used = tuple(dict.fromkeys(gpus)), set()
+
+    def reason_to_allow(path: str | None) -> str | None:
+        patterns = [pattern for pattern in allow if path and _names(pattern, path)]
+        used.update(patterns)
+        return allow[patterns[0]] if patterns else None
+
+    def accept(finding: Finding) -> Finding:
+        reason = reason_to_allow(finding.file)
+        return replace(finding, severity="warning", remedy=ALLOWED + reason) if reason else finding
+
+    # The loader comes first: reading symbols can show a file to be damaged.
+    on_loading = list(map(accept, dict.fromkeys([*judge_linking(tree, Loader(tree)), *judge_traps(tree)])))
+    on_host = list(_judge_host(tree, gpus, driver))
+    files, on_code = [], [*on_host]
+    for file, findings in judge_gpu_code(tree, gpus, driver):
+        allowed = reason_to_allow(file.path) if file.reason else None
+        files.append(_under_driver(replace(file, allowed=allowed), driver, on_host))
+        on_code += map(accept, findings)
+    files.sort(key=lambda file: file.path)
+    return Audit(gpus, driver, files, on_code, on_loading, tuple(name for name in allow if name not in used))
+
+
+def _under_driver(file: FileResult, driver: Version | None, on_host: Sequence[Finding]) -> FileResult:
+    """No code runs where the driver does not know the GPU or the CUDA runtime."""
+    if not file.units or driver is None:
+        return file
+    file = replace(file, covered=tuple(sm for sm in file.covered if not has_error(judge_driver_for_gpu(driver, sm))))
+    if file.verdict in (None, "fails") or not has_error(on_host):
+        return file
+    return replace(file, verdict="fails", reason=" ".join(finding.message for finding in on_host))
+
+
+def _names(pattern: str, path: str) -> bool:
+    """A shell pattern for the end of a path. A folder names all that is in it.
+
+    libfoo.so also names libfoo.so.1.2, and libfoo-0123abcd.so, as auditwheel renames it.
+    """
+    pattern = pattern.rstrip("/") if pattern.startswith("/") else f"*/{pattern.rstrip('/')}"
+    endings = ("", ".[0-9]*", "/*")
+    return any(fnmatchcase(name, pattern + ending) for name in (path, unhashed(path)) for ending in endings)
+
+
+def _judge_host(tree: Tree, gpus: tuple[int, ...], driver: Version | None) -> Iterator[Finding]:
+    """The driver against the GPUs, and against the oldest CUDA runtime that the files are or need."""
+    names = (name for file in tree.binaries.values() if file.dynamic for name in (file.soname, *file.dynamic.needed))
+    runtimes = (re.fullmatch(r"libcudart\.so\.([0-9]{2})(\.[0-9])?", unhashed(name)) for name in names)
+    cuda = min((Version.parse(match[1] + (match[2] or ".0")) for match in runtimes if match), default=None)
+    if driver:
+        # No release has the number 0.0, so it sets no floor.
+        yield from judge_driver(Stack(cuda or Version.parse("0.0"), arch=gpus), driver)
