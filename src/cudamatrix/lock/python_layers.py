@@ -122,7 +122,7 @@ def _compiler_requirements(request: Request) -> list[str]:
     facts = nvcc_facts().wheels
     compiler = [f"{name}=={request.cuda}.*" for name in facts.compiler]
     cuda = Version.parse(request.cuda)
-    compiler.append(f"{facts['headers']}>={cuda.major},<{cuda.major}.{cuda.parts[1] + 1}")
+    compiler.append(f"{facts.headers}>={cuda.major},<{cuda.major}.{cuda.parts[1] + 1}")
     from_wheels = brings_nvcc(request) and cuda.major >= 13
     return [*facts.tools, *(compiler if from_wheels else [])]
 

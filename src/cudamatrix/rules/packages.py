@@ -17,7 +17,7 @@ def judge_packages(stack: Stack, packages: Mapping[str, str | None]) -> Iterator
         yield from _judge_name(stack, name)
         for refused in facts.refused:
             if re.fullmatch(refused.pattern, name):
-                yield Finding("missing-library", "error", f"{name} {refused['reason']}.", remedy=refused.remedy)
+                yield Finding("missing-library", "error", f"{name} {refused.reason}.", remedy=refused.remedy)
         if (lowest := facts.lowest_sm.get(name)) and stack.arch and min(stack.arch) < lowest:
             message = f"The wheels of {name} have kernels for sm_{lowest} and newer, not for sm_{min(stack.arch)}."
             remedy = "Build it from source for this GPU, with `nvcc: true`. `verify` measures the wheel itself."
@@ -27,7 +27,7 @@ def judge_packages(stack: Stack, packages: Mapping[str, str | None]) -> Iterator
     for conflict in facts.conflicts:
         first, second = _present(conflict.package, packages), _present(conflict.other, packages)
         if first and second:
-            message = f"{first} and {second} exclude each other: {conflict['reason']}."
+            message = f"{first} and {second} exclude each other: {conflict.reason}."
             yield Finding("version-conflict", "error", message, remedy=conflict.remedy)
 
 

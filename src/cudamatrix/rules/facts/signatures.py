@@ -4,7 +4,7 @@ import re
 from functools import cache
 from typing import Annotated, Literal
 
-from pydantic import PlainValidator
+from pydantic import Field, PlainValidator
 
 from cudamatrix.findings import Cause
 from cudamatrix.rules.facts import Record, Regex, load_facts
@@ -25,7 +25,7 @@ class Signature(Record):
     patterns: _Patterns = ()
     status: int | None = None
     ignore: Regex = ""
-    instead: dict[str, str] = {}
+    instead: dict[str, str] = Field(default_factory=dict)
     cause: Cause | None = None
     benign: str = ""
     weight: Literal["failure", "symptom", "hint"] = "failure"
