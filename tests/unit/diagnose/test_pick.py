@@ -2,7 +2,6 @@ import re
 from dataclasses import replace
 
 import pytest
-from host_support import fake_smi, host_with, old_table
 
 from cudamatrix.diagnose.hosts.model import Gpu, Host
 from cudamatrix.diagnose.pick.choose import best_for_this_host, choose
@@ -14,6 +13,7 @@ from cudamatrix.rules.facts.gpus import architectures
 from cudamatrix.rules.facts.toolkits import toolkits
 from cudamatrix.rules.versions import Version
 from support import CASES, ROOT, cli, write_matrix
+from support.hosts import fake_smi, host_with, old_table
 
 SHIPPED = load_matrix(ROOT / "matrix.yaml")
 

@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from ci_support import PLAIN, TORCH, commit, git, locked_project
 from cudamatrix.ci.starter import PIN, start_project
 from cudamatrix.cli import cudamatrix
 from support import ROOT, require_tool
+from support.projects import PLAIN, TORCH, commit, git, locked_project
 
 ACTION = ROOT / ".github/actions/cudamatrix/action.yml"
 WORKFLOWS = {

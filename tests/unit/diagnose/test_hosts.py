@@ -1,5 +1,4 @@
 import pytest
-from host_support import fake_smi, old_table
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -8,6 +7,7 @@ from cudamatrix.diagnose.hosts.smi import parse_smi
 from cudamatrix.diagnose.hosts.text import plain
 from cudamatrix.rules.facts.gpus import gpu_names, sm_of_cut_name
 from support import CASES
+from support.hosts import fake_smi, old_table
 
 SAVED = sorted((CASES / "hosts").iterdir())
 RESAVED = {

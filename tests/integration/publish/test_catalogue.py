@@ -3,8 +3,6 @@ import shutil
 
 import pytest
 
-from browser import chromium
-from ci_support import PLAIN, TORCH, locked_project
 from cudamatrix.findings import Finding
 from cudamatrix.matrix.load import load_matrix
 from cudamatrix.publish.catalogue.evidence import Evidence
@@ -12,6 +10,8 @@ from cudamatrix.publish.catalogue.grid import make_grid
 from cudamatrix.publish.catalogue.pages import to_html, to_markdown
 from cudamatrix.verify.report import Report
 from support import cli, write_matrix
+from support.browser import chromium
+from support.projects import PLAIN, TORCH, locked_project
 
 DIGEST = "sha256:" + "d" * 64
 MARKUP = "</td><script>window.ran = 1</script> | `x` [y](z)"

@@ -17,8 +17,8 @@ from cudamatrix.publish.registry.client import INDEX, MANIFEST, Descriptor, Mani
 from cudamatrix.publish.registry.connection import Connection
 from cudamatrix.publish.registry.login import Login, is_insecure, stored_login
 from cudamatrix.publish.registry.repository import Repository, immutable_tag, tag_or_digest
-from registries import BASIC, PASSWORD, USER, ask, gateway, logged_in, put_manifest, registry, tags
 from support import cli, require_tool, write_matrix
+from support.registries import BASIC, PASSWORD, USER, ask, gateway, logged_in, put_manifest, registry, tags
 
 LOGIN = Login(USER, PASSWORD)
 

@@ -16,8 +16,19 @@ from cudamatrix.image.build.expected import Expected, RecordedImage, write_expec
 from cudamatrix.image.build.plan import Plan
 from cudamatrix.lock.store import LockStore
 from cudamatrix.matrix.load import load_matrix
-from registries import BASIC, PASSWORD, ask, free_port, gateway, logged_in, move_tag, put_manifest, registry, tags
 from support import cli, write_matrix
+from support.registries import (
+    BASIC,
+    PASSWORD,
+    ask,
+    free_port,
+    gateway,
+    logged_in,
+    move_tag,
+    put_manifest,
+    registry,
+    tags,
+)
 
 # Names of this run alone, because these tests delete and retag their images.
 ID, OTHER = (f"cu117-sm61-{name}{os.getpid()}" for name in ("pushed", "other"))

@@ -11,16 +11,14 @@ from hypothesis import strategies as st
 from cudamatrix.diagnose.doctor.circumstances import from_versions
 from cudamatrix.diagnose.doctor.details import DETAILS
 from cudamatrix.diagnose.doctor.reply import to_markdown, to_text
-from cudamatrix.diagnose.doctor.report import diagnose_report
 from cudamatrix.diagnose.doctor.software import Software
 from cudamatrix.diagnose.hosts.model import QUERY, Host
-from cudamatrix.diagnose.hosts.text import MAX_BYTES, plain
+from cudamatrix.diagnose.hosts.text import MAX_BYTES
 from cudamatrix.findings import Cause
-from cudamatrix.matrix.load import load_matrix
 from cudamatrix.rules.facts.signatures import contexts, signatures
 from support import CASES, ROOT, cli
+from support.doctor import INSUFFICIENT, causes, diagnose
 
-SHIPPED = load_matrix(ROOT / "matrix.yaml")
 REPORTS = CASES / "reports"
 INDEX = yaml.safe_load((REPORTS / "index.yaml").read_text())
 PACKAGES = "".join(f"package-{n:<30} 1.{n}.0\n" for n in range(1200))
@@ -43,14 +41,6 @@ REPASTED = {
 }
 
 
-def diagnose(text):
-    return diagnose_report(SHIPPED, plain(text))
-
-
-def causes(diagnosis, severity="error"):
-    return [finding.cause for finding in diagnosis.findings if finding.severity == severity]
-
-
 @pytest.mark.parametrize("case", INDEX, ids=lambda case: case["file"])
 def test_reports_however_they_are_pasted(case):
     needed, any_of = set(case.get("causes", ())), set(case.get("any_of", ()))
@@ -71,7 +61,6 @@ def test_causes_come_in_order_each_with_its_line():
     assert all(finding["evidence"] == lines[finding["line"] - 1] for finding in findings)
 
 
-INSUFFICIENT = "CUDA driver version is insufficient for CUDA runtime version"
 NOISE = "dso_loader.cc:64] Could not load dynamic library 'libcudart.so.11.0'; dlerror: no such file"
 
 

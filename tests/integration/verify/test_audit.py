@@ -7,11 +7,11 @@ import subprocess
 import zipfile
 
 import pytest
-from audit_support import ONE_CHIP, ONE_FAMILY, audit_root, entry, faults, library, unit
 
 from cudamatrix.rules.versions import Version
 from cudamatrix.verify.audit.run import audit_paths
 from support import CASES, cli, require_tool
+from support.binaries import ONE_CHIP, ONE_FAMILY, audit_root, entry, faults, library, unit
 
 TRUTH, FORMATS = CASES / "gpu-truth", CASES / "gpu-formats"
 H100 = [

@@ -5,10 +5,10 @@ import venv
 
 import pytest
 import uv
-from host_support import fake_program, fake_smi, host_with
 
 from cudamatrix.diagnose.doctor.runtime import gpu_ways
 from support import CASES, ROOT, cli
+from support.hosts import fake_program, fake_smi, host_with
 
 GTX_1080_TI = "NVIDIA GeForce GTX 1080 Ti, 6.1, 535.54.03"
 CUBLAS = {

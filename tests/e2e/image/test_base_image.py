@@ -11,8 +11,8 @@ from cudamatrix.lock.model import read_lock
 from cudamatrix.lock.sources.download import cached_path
 from cudamatrix.lock.store import LockStore
 from cudamatrix.matrix.load import load_matrix
-from registries import PASSWORD, USER, logged_in, registry
 from support import ROOT
+from support.registries import PASSWORD, USER, logged_in, registry
 
 
 def another_cuda():

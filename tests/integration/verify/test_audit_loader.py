@@ -5,9 +5,9 @@ import subprocess
 import sys
 
 import pytest
-from audit_support import audit_root, faults, library, unit, write
 
 from cudamatrix.verify.audit.run import audit_paths
+from support.binaries import audit_root, faults, library, unit, write
 
 SITE = "opt/python/lib/python3.11/site-packages"
 MIXED = [("mixed-libraries", "error")]

@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ci_support import PLAIN, TORCH, commit, copy_our_code, git, locked_project
 from cudamatrix.ci.jobs import MAX_JOBS, Load, hosted_jobs
 from cudamatrix.errors import InputError
 from cudamatrix.matrix.load import load_matrix
 from support import ROOT, cli
+from support.projects import PLAIN, TORCH, commit, copy_our_code, git, locked_project
 
 ALL = {"cu117-sm61", "cu117-sm86", "cu112-sm86"}
 GB = 10**9

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import traceback
 from contextlib import contextmanager
 from dataclasses import dataclass
 from http.server import ThreadingHTTPServer
@@ -13,37 +14,12 @@ from threading import Thread
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+from support.commands import cli, cli_process
+
+__all__ = ["CASES", "ROOT", "cli", "cli_process", "require_tool", "serving", "unavailable", "write_matrix"]
+
+ROOT = Path(__file__).parents[2]
 CASES = ROOT / "tests" / "cases"
-
-
-@dataclass
-class Result:
-    status: int
-    out: str
-    err: str
-
-    @property
-    def json(self):
-        data = json.loads(self.out)
-        assert data["version"] == 1
-        return data
-
-
-def cli(*arguments, cwd=None, env=None, stdin=None, status=None):
-    """Run cudamatrix as a user does. No run may end in a traceback."""
-    done = subprocess.run(
-        [sys.executable, "-m", "cudamatrix", *map(str, arguments)],
-        cwd=cwd,
-        env=os.environ | (env or {}),
-        input=stdin or b"",
-        capture_output=True,
-        check=False,
-    )
-    result = Result(done.returncode, done.stdout.decode(), done.stderr.decode())
-    assert not any(line.startswith("Traceback") for line in result.err.splitlines()), result.err
-    assert status in (None, result.status), result.out + result.err
-    return result
 
 
 def write_matrix(folder, *rows, head=""):
@@ -65,9 +41,11 @@ def require_tool(name):
 
 @contextmanager
 def serving(handler):
-    """An HTTP server on loopback. Yields its address."""
+    """An HTTP server on loopback. Yields its URL."""
     quiet = type("Quiet", (handler,), {"log_message": lambda *_: None})
     with ThreadingHTTPServer(("127.0.0.1", 0), quiet) as server:
+        # sys.stderr belongs to the command under test while that runs.
+        server.handle_error = lambda *_: traceback.print_exc(file=sys.__stderr__)
         Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"

@@ -12,8 +12,8 @@ from cudamatrix.errors import FailedError, InputError
 from cudamatrix.lock.model import read_lock
 from cudamatrix.lock.sources.debian import Entry
 from cudamatrix.lock.sources.debian_solver import Archive
-from packages import index, tarred, wheel
 from support import ROOT, cli, write_matrix
+from support.packages import index, tarred, wheel
 
 PASCAL = "cuda: 12.6, torch: 2.8.0, arch: 61"
 CUDA = [f"nvidia-{name}-cu12" for name in ("cuda-runtime", "cuda-nvrtc", "cublas")]

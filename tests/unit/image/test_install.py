@@ -15,7 +15,7 @@ from cudamatrix.image.install.copies import CopyLayer
 from cudamatrix.image.install.layers import PackageLayer
 from cudamatrix.lock.sources.download import cached_path
 from cudamatrix.lock.sources.package import Package
-from packages import conda_package, wheel
+from support.packages import conda_package, wheel
 
 SITE = "opt/python/lib/python3.11/site-packages"
 PLACEHOLDER = "/build/placehold_placehold_placehold"

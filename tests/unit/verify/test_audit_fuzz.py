@@ -6,7 +6,6 @@ import tarfile
 import zipfile
 
 import pytest
-from audit_support import entry, unit
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -16,6 +15,7 @@ from cudamatrix.rules.binaries.window import UnreadableError
 from cudamatrix.rules.versions import Version
 from cudamatrix.verify.audit.run import audit_paths, audit_stream
 from support import CASES
+from support.binaries import entry, unit
 
 SAMPLES = [path.read_bytes() for path in sorted(CASES.glob("gpu-*/1[23]*"))]
 EDGES = [b"\0" * 8, b"\xff" * 8, b"\xff\xff\xff\x7f", b"\x01\0\0\0", b"\x40\0\0\0"]

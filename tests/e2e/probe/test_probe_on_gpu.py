@@ -1,6 +1,6 @@
 """The probe on a bare host with a GPU, torch's CUDA wheels and a C compiler. Skipped elsewhere.
 
-Needs nothing of cudamatrix installed: `pytest --noconftest tests/test_probe_on_gpu.py`. OLD_NVRTC names the folder
+Needs nothing of cudamatrix installed: `pytest --noconftest tests/e2e/probe/test_probe_on_gpu.py`. OLD_NVRTC names the folder
 nvidia/cuda_nvrtc of the unpacked wheel nvidia-cuda-nvrtc-cu11==11.7.99. OTHER_CUDAS names a folder of toolkits
 that know the GPU, each with NVRTC in lib/ and the runtime's headers in include/.
 """
@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-PROBE = Path(__file__).parent.parent / "src/cudamatrix/probe"
+PROBE = Path(__file__).parents[3] / "src/cudamatrix/probe"
 pytestmark = pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="not run: this machine has no GPU")
 
 # Calls the real cuBLAS with another alpha.

@@ -1,7 +1,8 @@
 """Kinds of wording that public reports showed, each in a few words of our own."""
 
 import pytest
-from test_doctor import INSUFFICIENT, causes, diagnose
+
+from support.doctor import INSUFFICIENT, causes, diagnose
 
 GEMM = "CUBLAS_STATUS_INVALID_VALUE when calling `cublasSgemm( handle )`"
 
