@@ -8,7 +8,7 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 
 def printable(text: str) -> str:
-    """The text without the characters that steer a terminal."""
+    """Remove control characters, which could steer a terminal."""
     return _CONTROLS.sub("", text)
 
 

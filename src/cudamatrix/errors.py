@@ -35,6 +35,6 @@ class HostError(CudamatrixError):
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence that names the nearest choice, with a leading space, or nothing."""
+    """Return " Did you mean X?" for the nearest choice, or an empty string."""
     nearest = difflib.get_close_matches(word[:100], list(choices), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""

@@ -1,12 +1,13 @@
-"""Where our files live, and writing them so that no reader ever sees half of one."""
+"""The shipped files, the cache folder, and atomic writes."""
 
-import fcntl
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import BinaryIO
+
+from platformdirs import user_cache_path
 
 from cudamatrix.errors import FailedError
 
@@ -20,30 +21,34 @@ def shipped_folder() -> Path:
 
 
 def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cudamatrix"
-    return Path(os.environ.get("CUDAMATRIX_CACHE") or default).absolute()
+    return Path(os.environ.get("CUDAMATRIX_CACHE") or user_cache_path("cudamatrix")).absolute()
 
 
 def resolver_cache() -> Path:
-    """For uv and rattler. CUDAMATRIX_CACHE may be a folder that others use too, and `prune` removes this one whole."""
+    """Return uv's and rattler's cache. It is a subfolder, since `prune` removes it whole."""
     return cache_folder() / "cudamatrix-resolvers"
 
 
 @contextmanager
-def holding_cache(*, alone: bool = False) -> Iterator[None]:
-    """Any number of builds share the cache, and `prune` needs it alone. The lock dies with its process."""
+def holding_cache(*, exclusive: bool = False) -> Iterator[None]:
+    """Lock the cache: shared for builds, exclusive for `prune`. The lock ends with its process."""
+    # filelock imports asyncio and sqlite3, which `list` and `check` should not wait for.
+    from filelock import ReadWriteLock, Timeout
+
     cache_folder().mkdir(parents=True, exist_ok=True)
-    with (cache_folder() / "cudamatrix.lock").open("a") as lock:
+    lock = ReadWriteLock(cache_folder() / "cudamatrix.lock", is_singleton=False)
+    with closing(lock):
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB if alone else fcntl.LOCK_SH)
-        except BlockingIOError:
+            held = lock.acquire_write(blocking=False) if exclusive else lock.acquire_read()
+        except Timeout:
             raise FailedError(f"A build is using {cache_folder()}. Try again when it has ended.") from None
-        yield
+        with held:
+            yield
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Open a file that takes the place of `path` only if the block ends well."""
+    """Open a temporary file that replaces `path` atomically, unless the block raises."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.part")
     try:

@@ -41,13 +41,18 @@ class Finding:
     image: str | None = None
     file: str | None = None
     line: int | None = None
+    # The package or file that the finding is about, for code that must not parse the message. Not in the JSON.
+    subject: str | None = None
+    # The user's reason under `allow:`, if the finding was accepted.
+    allowed: str | None = None
 
     @property
     def docs(self) -> str:
         return f"docs/troubleshooting.md#{self.cause}"
 
     def to_json(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if value is not None} | {"docs": self.docs}
+        fields = asdict(self) | {"subject": None, "docs": self.docs}
+        return {key: value for key, value in fields.items() if value is not None}
 
     def to_text(self) -> str:
         place = "".join(f"{part}:" for part in (self.file, self.line) if part is not None)

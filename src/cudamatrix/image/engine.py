@@ -56,6 +56,11 @@ def connect() -> "Engine":
     return Engine(client.api)
 
 
+def registry_digest(reference: str) -> str:
+    """Look up an image's digest in its registry. Only this call connects to the engine."""
+    return connect().registry_digest(reference)
+
+
 @contextmanager
 def _talking(doing: str) -> Iterator[None]:
     try:

@@ -10,6 +10,7 @@ import jinja2
 from cudamatrix.errors import InputError
 from cudamatrix.files import shipped_folder
 from cudamatrix.image.install import MTIMES
+from cudamatrix.lock.layers import CACHED, INSTALLED
 from cudamatrix.lock.model import Lock
 from cudamatrix.matrix.model import Matrix, Row
 from cudamatrix.rules.facts.gpus import capability
@@ -40,7 +41,7 @@ def render(matrix: Matrix, row: Row, lock: Lock) -> str:
         keep_trailing_newline=True,
     )
     jinja.filters |= {"assignments": assignments, "json": json.dumps}
-    jinja.globals["dates"] = MTIMES
+    jinja.globals |= {"dates": MTIMES, "installed_layers": INSTALLED, "cached_layers": CACHED}
     try:
         template = jinja.get_template("Dockerfile.j2")
         text = template.render(image=row, lock=lock, environment=environment(row, lock), chain=Chain(["base"]))

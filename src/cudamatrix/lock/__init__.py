@@ -1,1 +1,1 @@
-"""From a row to the exact files of its image."""
+"""From a row to pinned files on disk: resolve its packages, write the lock, and download them."""

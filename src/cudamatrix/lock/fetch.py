@@ -1,4 +1,4 @@
-"""Bring a lock's files into the cache."""
+"""Download a lock's files into the cache."""
 
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -20,7 +20,7 @@ class _Cancelled(Exception):
 
 
 def missing(packages: Iterable[Package]) -> list[Package]:
-    """What the cache lacks, largest first, so that the long downloads start early."""
+    """Return the packages that are not cached, largest first, so that the long downloads start early."""
     lacking = {package for package in packages if not cached_path(package.sha256).exists()}
     return sorted(lacking, key=lambda package: (-(package.size or 0), package.path))
 
@@ -31,7 +31,7 @@ def fetch(lock: Lock, packages: Iterable[Package]) -> None:
         return
     total = sum(package.size or 0 for package in wanted)
     note(f"  downloading {len(wanted)} files, {size(total)}")
-    urls = _addresses(lock, wanted)
+    urls = _urls(lock, wanted)
     cancelled = Event()
     with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
 
@@ -49,11 +49,11 @@ def fetch(lock: Lock, packages: Iterable[Package]) -> None:
             pool.shutdown(cancel_futures=True)
 
 
-def _addresses(lock: Lock, packages: list[Package]) -> dict[Package, list[str]]:
-    urls = {package: debian.addresses(package) for package in packages if package.kind == "deb"}
-    urls |= {package: conda.addresses(package) for package in packages if package.kind == "conda"}
+def _urls(lock: Lock, packages: list[Package]) -> dict[Package, list[str]]:
+    urls = {package: debian.urls(package) for package in packages if package.kind == "deb"}
+    urls |= {package: conda.urls(package) for package in packages if package.kind == "conda"}
     # One call of uv takes one version of a package, and a build requirement may be another than the image has.
     for for_build in (False, True):
         rest = [p for p in packages if p not in urls and (p in lock.layers.get("build", ())) == for_build]
-        urls |= lock.index.addresses(rest) if rest else {}
+        urls |= lock.index.urls(rest) if rest else {}
     return urls

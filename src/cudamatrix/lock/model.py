@@ -7,17 +7,13 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from cudamatrix.errors import InputError
+from cudamatrix.lock.layers import LayerName
 from cudamatrix.lock.sources.package import Package
 from cudamatrix.lock.sources.wheels import Index
 from cudamatrix.matrix.model import Row
 from cudamatrix.rules.versions import Version
 
 MAX_BYTES = 16 << 20
-
-# In the order of the image. `build` is not in it: it holds what `sdist` needs while it is built.
-LayerName = Literal[
-    "base", "python", "cuda", "torch", "common", "compiler", "nvcc", "apt", "packages", "build", "sdist"
-]
 
 
 class Request(BaseModel):

@@ -11,7 +11,8 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from cudamatrix.errors import FailedError
-from cudamatrix.lock.model import LayerName, Lock, Request
+from cudamatrix.lock.layers import LayerName
+from cudamatrix.lock.model import Lock, Request
 from cudamatrix.lock.sdists import build_requirements
 from cudamatrix.lock.sources.package import Package
 from cudamatrix.lock.sources.wheels import Index
@@ -71,19 +72,19 @@ def _resolve_stack(request: Request, python: Version) -> tuple[Index, list[Packa
     release = torch_release(Version.parse(request.torch))
     torch = f"torch=={request.torch}" + (".*" if request.torch.count(".") == 1 else "")
     index = Index(python, None if release is None or release.default_cuda == cuda else cuda)
-    alone = index.resolve([torch])
-    if release is None and _cuda_of(alone) != cuda:
+    torch_only = index.resolve([torch])
+    if release is None and _cuda_of(torch_only) != cuda:
         # A release newer than our tables: its default wheel is for another CUDA, so PyTorch's index has to serve.
         index = Index(python, cuda)
-        alone = index.resolve([torch])
-    if (found := _cuda_of(alone)) and found != cuda:
+        torch_only = index.resolve([torch])
+    if (found := _cuda_of(torch_only)) and found != cuda:
         raise FailedError(
             f"torch {request.torch} brings CUDA {found}, not {cuda} [version-conflict]. Use cuda: {found}."
         )
-    return index, _with_cuda(request, index, [torch], alone)
+    return index, _with_cuda(request, index, [torch], torch_only)
 
 
-def _with_cuda(request: Request, index: Index, torch: list[str], alone: list[Package]) -> list[Package]:
+def _with_cuda(request: Request, index: Index, torch: list[str], torch_only: list[Package]) -> list[Package]:
     """Resolve the stack, with CUDA's wheels unless torch or conda-forge brings the libraries."""
     supply = package_facts().supply
     libraries = list(request.libraries if request.libraries is not None else [] if torch else supply.libraries)
@@ -92,12 +93,12 @@ def _with_cuda(request: Request, index: Index, torch: list[str], alone: list[Pac
     # torch 2.1 and cuda-toolkit 13 leave nvJitLink open, and the newest would be a piece of a later toolkit.
     constraints = [f"{name}=={request.cuda}.*" for name in ("nvidia-nvjitlink", "nvidia-nvjitlink-cu12")]
     extra = [] if uses_cudatoolkit(request) else _cuda_requirements(request.cuda, libraries)
-    wanted = [*torch, *_common_requirements(request, alone)]
+    wanted = [*torch, *_common_requirements(request, torch_only)]
     if torch and extra:
         # The cuda-toolkit package pins other updates than torch does, so only the libraries that torch lacks are taken.
-        have = {package.name for package in alone} | {"cuda-toolkit"}
+        have = {package.name for package in torch_only} | {"cuda-toolkit"}
         extra = [f"{p.name}=={p.version}" for p in index.resolve(extra) if p.name not in have]
-    if torch and _cuda_of(alone) and not any("nvrtc" in package.name for package in alone):
+    if torch and _cuda_of(torch_only) and not any("nvrtc" in package.name for package in torch_only):
         extra += _cuda_requirements(request.cuda, ["nvrtc"])
     return index.resolve([*wanted, *extra], constraints=constraints)
 

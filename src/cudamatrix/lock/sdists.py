@@ -17,7 +17,7 @@ _MAX_BYTES = 1 << 20
 
 def build_requirements(index: Index, sdists: Sequence[Package]) -> list[str]:
     found = []
-    for package, urls in index.addresses(sdists).items() if sdists else ():
+    for package, urls in index.urls(sdists).items() if sdists else ():
         try:
             project = tomllib.loads(_project_file(download(urls, package.sha256, package.filename)).decode())
         except (tarfile.TarError, zipfile.BadZipFile, ValueError) as error:

@@ -7,7 +7,7 @@ from cudamatrix.console import note
 from cudamatrix.errors import FailedError, InputError
 from cudamatrix.files import holding_cache, shipped_folder, write_text
 from cudamatrix.lock.model import Lock, Request, read_lock
-from cudamatrix.lock.resolve import resolve
+from cudamatrix.lock.resolve import DigestOf, resolve
 from cudamatrix.matrix.check import require_possible
 from cudamatrix.matrix.model import Matrix, Row
 
@@ -33,7 +33,7 @@ class LockStore:
             raise FailedError(f"{message} Run `cudamatrix lock {row.id}`.")
         return lock
 
-    def ensure(self, row: Row, *, upgrade: bool = False) -> Lock:
+    def ensure(self, row: Row, digest_of: DigestOf, *, upgrade: bool = False) -> Lock:
         """Lock the image if it has no lock or its row changed. Without `upgrade`, pins that still fit are kept."""
         require_possible(self.matrix, row)
         request = Request.of(row)
@@ -45,14 +45,14 @@ class LockStore:
         note(f"{row.id}: locking")
         earlier = self._made if upgrade else [*filter(None, [old]), *self._made, *self._others]
         with holding_cache():
-            lock = resolve(request, earlier)
+            lock = resolve(request, earlier, digest_of)
         write_text(self.path(row), lock.to_text())
         self._made.append(lock)
         return lock
 
     @cached_property
     def _others(self) -> list[Lock]:
-        """This matrix's locks and then the shipped ones. Taking their pins is what makes images share layers."""
+        """Read this matrix's locks and the shipped ones. Reusing their pins makes images share layers."""
         locks = []
         for folder in (self.matrix.folder, shipped_folder()):
             for path in sorted(folder.glob("images/*/lock.json")):

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 
 from cudamatrix.errors import FailedError
-from cudamatrix.lock.model import LayerName, Lock, Request
+from cudamatrix.lock.layers import LayerName
+from cudamatrix.lock.model import Lock, Request
 from cudamatrix.lock.sources import conda
 from cudamatrix.lock.sources.debian import Entry, read_index
 from cudamatrix.lock.sources.debian_solver import Archive
@@ -21,7 +22,7 @@ BASE_PACKAGES = ("usr-is-merged", "mawk", "apt", "ca-certificates", "libgomp1", 
 
 
 def matching_lock(request: Request, earlier: Sequence[Lock], *fields: str) -> Lock | None:
-    """The first earlier lock that was asked the same in these fields."""
+    """Return the first earlier lock whose request agrees in these fields, so that its pins can be reused."""
     return next((lock for lock in earlier if not set(fields) & set(lock.request.differences(request))), None)
 
 
@@ -36,7 +37,7 @@ def uses_cudatoolkit(request: Request) -> bool:
 
 
 def brings_nvcc(request: Request) -> bool:
-    """Where no package has an nvcc, `nvcc: true` stands for the one in the base image."""
+    """Whether we install nvcc. For a CUDA without an nvcc package, `nvcc: true` means that of the base image."""
     return request.nvcc and Version.parse(request.cuda) >= package_facts().supply.nvcc_from
 
 
@@ -96,7 +97,7 @@ def resolve_conda(request: Request, earlier: Sequence[Lock]) -> Layers:
 
 
 def _gcc(request: Request) -> int:
-    """Debian 12 has 11 and 12. torch accepts whichever its CUDA does."""
+    """Return the newest of Debian 12's GCC versions, 11 and 12, that the row's CUDA accepts."""
     return 11 if Version.parse(request.cuda).major < 12 else 12
 
 

@@ -46,8 +46,8 @@ def _judge_stack(stack: Stack) -> list[Finding]:
 def _advice(stack: Stack) -> str:
     nearest = nearest_working(stack)
     if nearest is None:
-        alone = [row.to_yaml() for sm in stack.arch if (row := nearest_working(replace(stack, arch=(sm,))))]
-        return f"No one row serves all of this. These work: {', '.join(alone)}" if alone else ""
+        separate = [row.to_yaml() for sm in stack.arch if (row := nearest_working(replace(stack, arch=(sm,))))]
+        return f"No one row serves all of this. These work: {', '.join(separate)}" if separate else ""
     changes = []
     for name, key in _KEYS.items():
         if (value := getattr(nearest, name)) != getattr(stack, name):

@@ -1,4 +1,4 @@
-"""One image of the matrix, and the matrix as a whole."""
+"""The matrix and its rows, once defaults are applied and lists are expanded."""
 
 import fnmatch
 from collections.abc import Iterable, Mapping
@@ -16,6 +16,8 @@ from cudamatrix.rules.versions import Version
 
 @dataclass(frozen=True)
 class Row:
+    """The settings of one image. An entry in matrix.yaml that lists several archs or torches gives a row for each."""
+
     id: str
     stack: Stack
     line: int = 1
@@ -45,13 +47,13 @@ class Row:
 
     @property
     def driver(self) -> Version | None:
-        """The image's floor: the lowest listed driver, else the lowest that works. None if that is unknown."""
+        """The lowest driver that the image accepts: the lowest listed, else the lowest that works, else None."""
         listed, needed = min(self.stack.drivers, default=None), lowest_driver(self.stack)
         return max((driver for driver in (listed, needed) if driver), default=None)
 
     @property
     def targets(self) -> list[int]:
-        """What the compilers in the image build for."""
+        """The compute capabilities that the image's compilers build for."""
         return sorted({compile_target(self.stack.cuda, sm) for sm in self.stack.arch})
 
     def to_json(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""One value of a row, from the ways people write it to the one way we use it. Each raises ValueError."""
+"""Parsers for the values of a row. Each accepts the usual spellings, and raises ValueError for anything else."""
 
 import re
 from posixpath import normpath
@@ -16,7 +16,7 @@ def _match(pattern: str, text: str, expected: str) -> re.Match[str]:
 
 
 def cuda(text: str) -> Version:
-    """An update number (11.7.1) is dropped: the lock pins each library."""
+    """Parse a CUDA release. An update number (11.7.1) is dropped, since the lock pins each library."""
     pattern = r"(?:cuda|cu|v)?[ -]?(?:(\d{1,2})\.(\d{1,2})(?:\.\d+)*|(\d\d)(\d))"
     parts = _match(pattern, text, "a CUDA release with its minor number, such as 12.6").groups()
     return Version.parse(".".join(str(int(part)) for part in parts if part))
@@ -39,7 +39,7 @@ def driver(text: str) -> Version:
 
 
 def devices(text: str) -> tuple[Device, ...]:
-    """The GPUs of one image: 61+86."""
+    """Parse the GPUs of one image, such as 61+86."""
     if re.search(r"\+\s*ptx", text, re.IGNORECASE):
         raise ValueError("leave out +PTX: `arch` names GPUs, and each gets machine code.")
     if re.search("[,;]", text):
@@ -60,7 +60,7 @@ def requirement(text: str) -> str:
     except InvalidRequirement:
         raise ValueError(f"{text[:60]!r} is not a requirement such as numpy<2. `copy:` takes local projects.") from None
     if parsed.url:
-        raise ValueError(f"{parsed.name} is given by address, which a lock cannot hold. Use an index, or `copy:`.")
+        raise ValueError(f"{parsed.name} is given by URL, which a lock cannot hold. Use an index, or `copy:`.")
     return str(parsed)
 
 

@@ -17,18 +17,22 @@ def judge_packages(stack: Stack, packages: Mapping[str, str | None]) -> Iterator
         yield from _judge_name(stack, name)
         for refused in facts.refused:
             if re.fullmatch(refused.pattern, name):
-                yield Finding("missing-library", "error", f"{name} {refused.reason}.", remedy=refused.remedy)
+                yield Finding(
+                    "missing-library", "error", f"{name} {refused.reason}.", remedy=refused.remedy, subject=name
+                )
         if (lowest := facts.lowest_sm.get(name)) and stack.arch and min(stack.arch) < lowest:
             message = f"The wheels of {name} have kernels for sm_{lowest} and newer, not for sm_{min(stack.arch)}."
             remedy = "Build it from source for this GPU, with `nvcc: true`. `verify` measures the wheel itself."
-            yield Finding("arch-not-built", "warning", message, remedy=remedy)
+            yield Finding("arch-not-built", "warning", message, remedy=remedy, subject=name)
         if name in facts.ptx_at_run_time.packages and stack.drivers:
             yield from judge_ptx(stack.cuda, min(stack.drivers), name)
     for conflict in facts.conflicts:
         first, second = _present(conflict.package, packages), _present(conflict.other, packages)
         if first and second:
             message = f"{first} and {second} exclude each other: {conflict.reason}."
-            yield Finding("version-conflict", "error", message, remedy=conflict.remedy)
+            yield Finding(
+                "version-conflict", "error", message, remedy=conflict.remedy, subject=Requirement(conflict.package).name
+            )
 
 
 def _judge_name(stack: Stack, name: str) -> Iterator[Finding]:
@@ -38,7 +42,7 @@ def _judge_name(stack: Stack, name: str) -> Iterator[Finding]:
             if parts != stack.cuda.parts[: len(parts)]:
                 message = f"{name} is for CUDA {'.'.join(map(str, parts))}, and the row has CUDA {stack.cuda}."
                 remedy = f"Use the package's build for CUDA {stack.cuda.major}."
-                yield Finding(rule.cause, "error", message, remedy=remedy)
+                yield Finding(rule.cause, "error", message, remedy=remedy, subject=name)
             return
 
 

@@ -18,6 +18,7 @@ from cudamatrix.image.build.plan import Plan
 from cudamatrix.image.build.prune import removable
 from cudamatrix.image.engine import Engine
 from cudamatrix.image.render import dockerfile_path
+from cudamatrix.image.engine import registry_digest
 from cudamatrix.lock.store import LockStore
 from cudamatrix.matrix.model import Matrix, Row
 from cudamatrix.verify.report import Report
@@ -100,7 +101,7 @@ class Trials:
 
     def _plan(self, row: Row) -> Plan:
         self.store.path(row).unlink(missing_ok=True)  # An earlier trial's lock would hide updates since then.
-        return Plan.of(self.matrix, row, self.store.ensure(row))
+        return Plan.of(self.matrix, row, self.store.ensure(row, registry_digest))
 
     def _verify(self, engine: Engine, outcome: Outcome) -> None:
         with self._tidying(engine, outcome.plans):

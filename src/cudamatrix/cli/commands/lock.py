@@ -6,6 +6,7 @@ import click
 from cudamatrix.cli.common import chosen, for_each, ids_argument, json_option, matrix_option, show
 from cudamatrix.console import size, table
 from cudamatrix.files import write_text
+from cudamatrix.image.engine import registry_digest
 from cudamatrix.image.render import dockerfile_path, render
 from cudamatrix.lock.store import LockStore
 from cudamatrix.matrix.load import load_matrix
@@ -23,7 +24,7 @@ def command(ids: tuple[str, ...], upgrade: bool, matrix_path: Path | None, as_js
     store = LockStore(matrix)
 
     def lock_one(row: Row) -> dict[str, Any]:
-        lock = store.ensure(row, upgrade=upgrade)
+        lock = store.ensure(row, registry_digest, upgrade=upgrade)
         write_text(dockerfile_path(matrix, row), render(matrix, row, lock))
         download = sum(package.size or 0 for package in lock.packages)
         return {"id": row.id, "lock": str(store.path(row)), "files": len(lock.packages), "download": download}

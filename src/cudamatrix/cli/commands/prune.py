@@ -17,7 +17,7 @@ from cudamatrix.image.engine import connect
 def command(everything: bool, dry_run: bool, as_json: bool) -> None:
     """Remove the downloads, and the build stages that no finished image uses."""
     pruned = Pruned()
-    with holding_cache(alone=not dry_run):
+    with holding_cache(exclusive=not dry_run):
         try:
             engine = connect()
         except HostError as error:

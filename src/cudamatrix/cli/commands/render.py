@@ -7,6 +7,8 @@ from cudamatrix.cli.common import chosen, for_each, ids_argument, json_option, m
 from cudamatrix.console import note
 from cudamatrix.errors import FailedError
 from cudamatrix.files import holds_text, write_text
+from cudamatrix.image.build.expected import RECORD_FILE, record_state, stale_warning
+from cudamatrix.image.build.plan import Plan
 from cudamatrix.image.render import dockerfile_path, render
 from cudamatrix.lock.store import LockStore
 from cudamatrix.matrix.check import require_possible
@@ -26,10 +28,17 @@ def command(ids: tuple[str, ...], check: bool, matrix_path: Path | None, as_json
 
     def render_one(row: Row) -> dict[str, Any]:
         require_possible(matrix, row)
-        path, text = dockerfile_path(matrix, row), render(matrix, row, store.current(row))
+        lock = store.current(row)
+        path, text = dockerfile_path(matrix, row), render(matrix, row, lock)
         if check and not holds_text(path, text):
             raise FailedError(f"{path} is not what the matrix gives. Run `cudamatrix render`.")
-        return {"id": row.id, "dockerfile": str(path), "changed": write_text(path, text)}
+        record = "none"
+        # A plan reads every file under `copy:`, which only a row with a record needs here.
+        if (matrix.folder_of(row) / RECORD_FILE).exists():
+            plan = Plan.of(matrix, row, lock)
+            if (record := record_state(plan)) == "stale":
+                note(stale_warning(plan))
+        return {"id": row.id, "dockerfile": str(path), "changed": write_text(path, text), "record": record}
 
     entries, status = for_each(chosen(matrix, ids, not ids), render_one)
     known = {row.id for row in matrix.rows}
@@ -37,6 +46,10 @@ def command(ids: tuple[str, ...], check: bool, matrix_path: Path | None, as_json
     for orphan in orphans:
         note(f"{orphan} belongs to no row. Delete it, or restore the row.")
     changed = [f"wrote {entry['dockerfile']}" for entry in entries if entry.get("changed")]
+    stale = sum(entry.get("record") == "stale" for entry in entries)
+    summary = (
+        f"The Dockerfiles are up to date. Recorded ids that are stale: {stale}." if stale else "images/ is up to date."
+    )
     fine = not status and not orphans
-    show(as_json, {"images": entries, "orphans": orphans}, "\n".join(changed or ["images/ is up to date."] * fine))
+    show(as_json, {"images": entries, "orphans": orphans}, "\n".join(changed or [summary] * fine))
     return max(status, int(check and bool(orphans)))

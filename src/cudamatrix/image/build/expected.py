@@ -12,6 +12,8 @@ from cudamatrix.image.build.contents import contents_digest
 from cudamatrix.image.build.plan import Plan
 from cudamatrix.image.engine import Engine
 
+RECORD_FILE = "expected.json"
+
 
 class RecordedImage(BaseModel):
     engine: str
@@ -41,19 +43,34 @@ def engine_kind(engine: Engine) -> str:
 
 
 def expected_path(plan: Plan) -> Path:
-    return plan.matrix.folder_of(plan.row) / "expected.json"
+    return plan.matrix.folder_of(plan.row) / RECORD_FILE
 
 
 def read_expected(plan: Plan) -> Expected | None:
-    """None if nothing is recorded, or if the record is for other inputs."""
-    path = expected_path(plan)
+    """Return the record for the plan's inputs, or None if there is none or it is stale."""
+    expected = _read(expected_path(plan))
+    return expected if expected and expected.inputs == plan.inputs else None
+
+
+def record_state(plan: Plan) -> Literal["current", "stale", "none"]:
+    """A record is stale if it was made from other inputs than the image now has."""
+    return "none" if not expected_path(plan).exists() else "current" if read_expected(plan) else "stale"
+
+
+def stale_warning(plan: Plan) -> str:
+    return (
+        f"warning: {expected_path(plan)} is stale: the lock, a template, the probe or a copied file has changed "
+        f"since it was recorded. Run `cudamatrix build {plan.row.id} --record`."
+    )
+
+
+def _read(path: Path) -> Expected | None:
     if not path.exists():
         return None
     try:
-        expected = Expected.model_validate_json(path.read_text(encoding="utf-8-sig", errors="replace"))
+        return Expected.model_validate_json(path.read_text(encoding="utf-8-sig", errors="replace"))
     except ValidationError:
         raise InputError(f"{path} is not a record of format version 1. Restore it, or delete it.") from None
-    return expected if expected.inputs == plan.inputs else None
 
 
 def write_expected(plan: Plan, expected: Expected) -> None:

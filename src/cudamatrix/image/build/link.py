@@ -14,9 +14,10 @@ from cudamatrix.image.build.config import canonical_config, load_as, require_ima
 from cudamatrix.image.build.stages import Stage, take_closing_variables
 from cudamatrix.image.engine import Engine
 from cudamatrix.image.install.copies import CopyLayer
+from cudamatrix.lock.layers import CACHED
 
 # Their archives hold no empty folder and no file with an earlier layer's date, which a walk would leave out.
-_STAGES = ("common", "common-caches", "nvcc", "packages", "packages-caches", "arch")
+_STAGES = {"arch", "nvcc", *CACHED, *(f"{name}-caches" for name in CACHED)}
 WALKING_DRIVERS = ("fuse-overlayfs", "vfs", "btrfs", "zfs")
 # Linking moves a layer out of the engine and in again, which past this size costs more than the walk.
 _MAX_DOWNLOAD = 150_000_000

@@ -12,7 +12,8 @@ from cudamatrix.image.install.archive import LayerArchive
 from cudamatrix.image.install.conda import install_conda
 from cudamatrix.image.install.cuda_home import CudaHome
 from cudamatrix.image.install.wheel import install_modules, install_wheel
-from cudamatrix.lock.model import LayerName, Lock
+from cudamatrix.lock.layers import LayerName
+from cudamatrix.lock.model import Lock
 from cudamatrix.lock.sources.download import cached_path
 from cudamatrix.lock.sources.package import Package
 

@@ -1,1 +1,1 @@
-"""The places that packages come from: how to resolve against each, and where its files are."""
+"""Debian, conda-forge and Python indexes: a resolver for each, and the URLs of its files."""

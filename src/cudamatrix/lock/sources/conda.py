@@ -16,14 +16,14 @@ from cudamatrix.rules.versions import Version
 GLIBC = "2.36"
 
 
-def channel_address() -> str:
+def channel_url() -> str:
     alias = os.environ.get("CONDA_CHANNEL_ALIAS")
     configured = os.environ.get("CUDAMATRIX_CONDA_MIRROR") or (alias and f"{alias.rstrip('/')}/conda-forge")
     return (configured or rattler.Channel("conda-forge").base_url).rstrip("/")
 
 
-def addresses(package: Package) -> list[str]:
-    return [f"{channel_address()}/{package.path}"]
+def urls(package: Package) -> list[str]:
+    return [f"{channel_url()}/{package.path}"]
 
 
 def solve(
@@ -49,7 +49,7 @@ def _solve(specs: list[str], cuda: Version, constraints: list[str]) -> list[Pack
     try:
         records = asyncio.run(
             rattler.solve(
-                [rattler.Channel(channel_address())],
+                [rattler.Channel(channel_url())],
                 specs,
                 gateway=rattler.Gateway(cache_dir=resolver_cache() / "conda"),
                 platforms=["linux-64", "noarch"],

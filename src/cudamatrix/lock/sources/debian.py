@@ -47,12 +47,12 @@ class Entry:
         )
 
 
-def addresses(package: Package) -> list[str]:
+def urls(package: Package) -> list[str]:
     return [f"{mirror}/{package.path}" for mirror in mirrors(package.source, package.snapshot)]
 
 
 def mirrors(source: Source, snapshot: str | None = None) -> list[str]:
-    """The configured mirror alone, else this host's and then the snapshot archive."""
+    """Return the mirrors to try: only the configured one, or else this host's and then the snapshot archive."""
     if configured := os.environ.get(f"CUDAMATRIX_{source.upper().replace('-', '_')}_MIRROR"):
         return [configured.rstrip("/")]
     on_host = [url for url in _host_archives() if url.endswith(f"/{source}")]
@@ -76,7 +76,7 @@ def read_index(source: Source, component: str) -> list[Entry]:
 
 
 def _read_release(url: str) -> Release:
-    """The list of hashes that all else hangs on: trusted by Debian's signature, or else by TLS."""
+    """Download InRelease, which has the hashes of the package lists. Check its signature, or else require TLS."""
     signed = get_bytes(url)
     if KEYRING.exists() and shutil.which("gpgv"):
         command = ["gpgv", "--keyring", str(KEYRING), "--status-fd", "2", "--output", "-"]

@@ -19,7 +19,7 @@ _TRANSIENT = {408, 429, 500, 502, 503, 504}
 
 
 def cached_path(sha256: str) -> Path:
-    """A file is only ever at this path after its hash was checked."""
+    """Return the path of a download in the cache. A file is moved there only once its hash is checked."""
     return cache_folder() / "sha256" / sha256
 
 
@@ -28,7 +28,7 @@ def without_secrets(text: str) -> str:
 
 
 def download(urls: Sequence[str], sha256: str, name: str, advance: Callable[[int], object] = int) -> Path:
-    """Get the file from the first address that has it. `advance` is told of bytes gained and lost."""
+    """Get the file from the first URL that has it. `advance` gets each change in the number of bytes on disk."""
     path = cached_path(sha256)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".part")
@@ -61,7 +61,7 @@ def download(urls: Sequence[str], sha256: str, name: str, advance: Callable[[int
 
 
 def get_bytes(url: str) -> bytes:
-    """A small file whose hash is not known in advance."""
+    """Download a small file whose hash is not known in advance."""
     session = requests.Session()
     session.mount(url, requests.adapters.HTTPAdapter(max_retries=ATTEMPTS - 1))
     try:
@@ -110,5 +110,5 @@ def _reason(error: requests.RequestException) -> str:
     if error.response is not None:
         return f"HTTP {error.response.status_code}"
     if isinstance(error, requests.exceptions.SSLError):
-        return "its certificate is not trusted (REQUESTS_CA_BUNDLE names other authorities)"
+        return "its certificate is not trusted (REQUESTS_CA_BUNDLE names other CAs)"
     return "no answer in time" if isinstance(error, requests.Timeout) else "the connection failed"

@@ -1,4 +1,4 @@
-"""Python package indexes, through uv, which knows their addresses and the user's settings for them."""
+"""Python package indexes, through uv, which knows their URLs and the user's settings for them."""
 
 import json
 import os
@@ -55,11 +55,11 @@ class Index:
             chosen = output.read_text(encoding="utf-8").splitlines()
         return [self._pin(entry, sdists) for entry in self.listing(chosen, sdists)]
 
-    def addresses(self, packages: Sequence[Package]) -> dict[Package, list[str]]:
+    def urls(self, packages: Sequence[Package]) -> dict[Package, list[str]]:
         """Where the configured indexes have these very files."""
         pins = [f"{package.name}=={package.version}" for package in packages]
         listed = self.listing(pins, [package.name for package in packages if package.kind == "sdist"])
-        urls = {_filename(file): _address(file) for entry in listed for file in _files_of(entry)}
+        urls = {_filename(file): _url(file) for entry in listed for file in _files_of(entry)}
         if missing := [package.filename for package in packages if package.filename not in urls]:
             raise HostError(f"The configured index lacks {', '.join(missing)}. Use another mirror, or lock again.")
         return {package: [urls[package.filename]] for package in packages}
@@ -124,8 +124,8 @@ class Index:
         text = f'[project]\nname = "the-row"\nversion = "0"\ndependencies = {json.dumps(list(requirements))}\n'
         if self.torch_cuda and (mirror := os.environ.get("CUDAMATRIX_TORCH_MIRROR")):
             names = {canonicalize_name(Requirement(text).name) for text in requirements}
-            address = json.dumps(f"{mirror.rstrip('/')}/{self._backend()}")
-            text += f'[[tool.uv.index]]\nname = "pytorch"\nurl = {address}\nexplicit = true\n[tool.uv.sources]\n'
+            url = json.dumps(f"{mirror.rstrip('/')}/{self._backend()}")
+            text += f'[[tool.uv.index]]\nname = "pytorch"\nurl = {url}\nexplicit = true\n[tool.uv.sources]\n'
             text += "".join(f'{name} = {{ index = "pytorch" }}\n' for name in _TORCH_FAMILY if name in names)
         return text
 
@@ -146,11 +146,11 @@ def _files_of(entry: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _filename(file: dict[str, Any]) -> str:
-    return str(file.get("name") or unquote(urlsplit(_address(file)).path.rpartition("/")[2]))
+    return str(file.get("name") or unquote(urlsplit(_url(file)).path.rpartition("/")[2]))
 
 
-def _address(file: dict[str, Any]) -> str:
-    """The file's address, with the login that uv leaves out, if an index on that host is configured with one."""
+def _url(file: dict[str, Any]) -> str:
+    """The file's URL, with the login that uv leaves out, if an index on that host is configured with one."""
     if not file.get("url", "").startswith("http"):
         raise FailedError(f"uv chose the local file {file.get('path') or file.get('url')}. A lock needs an index.")
     url = urlsplit(file["url"])
