@@ -28,7 +28,13 @@ def lint(session: nox.Session) -> None:
 
 @nox.session(python=False)
 def tests(session: nox.Session) -> None:
-    """The test suite. It builds a real image without torch, if there is an engine."""
+    """The quick tests. They build and verify one real image without torch, if there is an engine."""
+    run(session, "pytest", "-m", "not slow", *session.posargs)
+
+
+@nox.session(python=False, default=False, name="tests-full")
+def tests_full(session: nox.Session) -> None:
+    """The quick tests and the slow ones. `-- -m slow` runs the slow ones alone."""
     run(session, "pytest", *session.posargs)
 
 

@@ -10,6 +10,7 @@ from cudamatrix.errors import HostError
 from cudamatrix.image.engine import connect
 from cudamatrix.matrix.load import load_matrix
 from support import cli, unavailable, write_matrix
+from support.images import removing_made_images
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
@@ -32,11 +33,23 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session")
-def engine():
+def _connection():
     try:
         return connect()
     except HostError as error:
         unavailable(f"no engine, so no real image is tested: {error}")
+
+
+@pytest.fixture(scope="session")
+def made_images(_connection):
+    with removing_made_images(_connection) as made:
+        yield made
+
+
+@pytest.fixture(scope="session")
+def engine(_connection, made_images):
+    """The real engine. The images that the tests make in it are removed at the end of the run."""
+    return _connection
 
 
 @pytest.fixture(scope="session")
@@ -60,9 +73,9 @@ class OwnProject:
 
     def write(self, **changes):
         row = {"cuda": "11.7", "arch": "61", "libraries": [], "variant": self.variant} | changes
-        (image,) = load_matrix(write_matrix(self.folder, json.dumps(row))).rows
-        self.id, self.tag = image.id, image.tag
-        self.tags.add(image.tag)
+        (written,) = load_matrix(write_matrix(self.folder, json.dumps(row))).rows
+        self.id, self.tag = written.id, written.tag
+        self.tags.add(written.tag)
 
     def build(self, **changes):
         self.write(**changes)
@@ -76,8 +89,9 @@ class OwnProject:
 
 
 @pytest.fixture
-def project(engine, small, tmp_path):
+def project(engine, made_images, small, tmp_path):
     own = OwnProject(engine, tmp_path)
     yield own
+    made_images.add_project(tmp_path)
     for tag in own.tags:
         engine.remove(tag)

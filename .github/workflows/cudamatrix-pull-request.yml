@@ -108,3 +108,4 @@ jobs:
       - run: actionlint
       - run: ./nox -s lint
       - run: ./nox -s tests
+      - run: ./nox -s tests-full -- -m slow

@@ -14,6 +14,7 @@ def test_the_rows_can_work(name):
     assert cli("check", "--json", cwd=ROOT / "examples" / name, status=0).json["findings"] == []
 
 
+@pytest.mark.slow
 def test_hard_coded_architectures_fail_until_the_project_honours_the_row(engine, tmp_path):
     folder = shutil.copytree(ROOT / "examples/cmake", tmp_path / "cmake", ignore=shutil.ignore_patterns("images", ".*"))
     lists = folder / "project/CMakeLists.txt"

@@ -38,8 +38,11 @@ def test_init_gives_sessions_with_tags(installed, tmp_path):
     assert [session["name"] for session in sessions] == ["build-cu126-sm86"]
 
 
-def test_a_new_row_builds_and_verifies_through_nox(engine, small, installed, tmp_path):
+@pytest.mark.slow
+def test_a_new_row_builds_and_verifies_through_nox(made_images, engine, small, installed, tmp_path):
     run(installed / "cudamatrix", "init", cwd=tmp_path)
     write_matrix(tmp_path, "{cuda: 11.7, arch: T4, libraries: [], variant: test}")
-    assert "cu117-sm75-test passed" in run(installed / "nox", "-s", "build-cu117-sm75-test", cwd=tmp_path)
-    engine.remove("cudamatrix:cu117-sm75-test")
+    try:
+        assert "cu117-sm75-test passed" in run(installed / "nox", "-s", "build-cu117-sm75-test", cwd=tmp_path)
+    finally:
+        made_images.add_project(tmp_path)

@@ -1,13 +1,10 @@
 """Helpers that several test modules use."""
 
-import json
 import os
 import shutil
-import subprocess
 import sys
 import traceback
 from contextlib import contextmanager
-from dataclasses import dataclass
 from http.server import ThreadingHTTPServer
 from pathlib import Path
 from threading import Thread

@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 
 from cudamatrix.ci.watch.changes import compare
-from cudamatrix.ci.watch.measure import Measured
+from cudamatrix.ci.watch.entries import MatrixEntries
+from cudamatrix.ci.watch.measure import Measurement
 from cudamatrix.ci.watch.propose import Candidate
 from cudamatrix.ci.watch.releases import Release
-from cudamatrix.ci.watch.rows import Rows
 from cudamatrix.ci.watch.summary import to_markdown, to_text
 from cudamatrix.ci.watch.trial import Outcome, Trials, adopt
 from cudamatrix.image.build.plan import Plan
@@ -20,11 +20,12 @@ from support import ROOT
 
 
 def outcome_of(matrix, variant, **more):
-    rows = Rows(matrix)
-    row = rows.written[0] | {"variant": variant} | more
-    return Outcome.untried(Candidate(Release("cuda", Version.parse("11.7")), matrix.rows[0], row, rows.images_of(row)))
+    rows = MatrixEntries(matrix)
+    row = rows.entries[0] | {"variant": variant} | more
+    return Outcome.untried(Candidate(Release("cuda", Version.parse("11.7")), matrix.rows[0], row, rows.rows_of(row)))
 
 
+@pytest.mark.slow
 def test_trials_measure_report_and_leave_nothing_behind(engine, small, tmp_path):
     shutil.copytree(small.folder, tmp_path, dirs_exist_ok=True)
     matrix = load_matrix(tmp_path / "matrix.yaml")
@@ -35,7 +36,7 @@ def test_trials_measure_report_and_leave_nothing_behind(engine, small, tmp_path)
     for outcome in (good, broken, failing):
         trials.run(outcome)
 
-    assert (good.status, good.unmeasured, good.changes["libraries"]) == ("passed", "", [])
+    assert (good.status, good.measure_error, good.changes["libraries"]) == ("passed", "", [])
     # What NVIDIA documents for CUDA 11.7, read here from its NVRTC and its cuBLAS. sm_89 runs the code for sm_86.
     assert good.changes["targets"]["after"] == [35, 37, 50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87]
     assert good.changes["gpus"] == {"gained": [], "lost": [], "after": [35, 37, 50, 52, 60, 61, 70, 75, 80, 86, 89]}
@@ -64,10 +65,10 @@ def step():
 
 def test_losses_come_first_and_what_the_tables_lack_is_unknown(step):
     old, new = step
-    new = replace(new, image=replace(new.image, stack=replace(new.image.stack, cuda=Version.parse("20.0"))))
-    before = Measured((70, 90), Version.parse("8.5"), (70, 90), 5 * 10**9)
-    after = Measured((90, 250), Version.parse("20.0"), (90,), 4 * 10**9)
-    candidate = Candidate(Release("cuda", Version.parse("20.0")), old.image)
+    new = replace(new, row=replace(new.row, stack=replace(new.row.stack, cuda=Version.parse("20.0"))))
+    before = Measurement((70, 90), Version.parse("8.5"), (70, 90), 5 * 10**9)
+    after = Measurement((90, 250), Version.parse("20.0"), (90,), 4 * 10**9)
+    candidate = Candidate(Release("cuda", Version.parse("20.0")), old.row)
     outcome = Outcome(candidate, "passed", changes=compare(old, new, before, after))
     assert "- **GPUs lost**: `sm_70 (Volta)`" in to_markdown([outcome])
     assert "`not measured`" in to_markdown([replace(outcome, changes=compare(old, new, before, None))])

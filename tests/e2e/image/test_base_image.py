@@ -2,6 +2,8 @@
 
 import zipfile
 
+import pytest
+
 from cudamatrix.image.build.context import Contexts
 from cudamatrix.image.build.inputs import FixedFiles
 from cudamatrix.image.build.plan import Plan
@@ -25,6 +27,7 @@ def another_cuda():
     return FixedFiles({f"{folder}/libcudart.so.12": library, "/etc/ld.so.conf.d/cuda.conf": f"{folder}\n".encode()})
 
 
+@pytest.mark.slow
 def test_a_base_is_pinned_pulled_and_audited(engine, small, project, tmp_path):
     matrix = load_matrix(small.folder / "matrix.yaml")
     debian = Plan.of(matrix, matrix.rows[0], LockStore(matrix).current(matrix.rows[0])).stages[1]
@@ -45,7 +48,10 @@ def test_a_base_is_pinned_pulled_and_audited(engine, small, project, tmp_path):
     dockerfile = (project.folder / "images" / project.id / "Dockerfile").read_text()
     assert f"FROM {name}@{pinned.partition('@')[2]} AS base" in dockerfile
     assert "/theirs" in project.run("echo $PATH")
-    (report,) = project.cli("verify", project.id, "--json").json["images"]
-    assert [finding["cause"] for finding in report["findings"]] == ["mixed-libraries"]
+    (report,) = project.cli("verify", project.id, "--json", status=0).json["images"]
+    assert [(found["cause"], found["severity"]) for found in report["findings"]] == [("mixed-libraries", "warning")]
     assert "cuda-12.6" in str(report["findings"])
-    assert {check["name"] for check in report["checks"] if check["status"] == "failed"} <= {"audit-libraries"}
+    # The row's own CUDA still loads first, so the check passes and carries the warning.
+    checks = {check["name"]: check for check in report["checks"]}
+    assert {check["status"] for check in checks.values() if check["level"] == "static"} == {"passed"}
+    assert "CUDA is there twice" in checks["audit-libraries"]["detail"]

@@ -22,7 +22,8 @@ from cudamatrix.image.build.prune import removable
 from cudamatrix.lock.model import read_lock
 from cudamatrix.lock.store import LockStore
 from cudamatrix.matrix.load import load_matrix
-from support import cli, require_tool, write_matrix
+from support import cli, cli_process, require_tool, write_matrix
+from support.images import plans_in
 
 
 def stages_built(result):
@@ -43,47 +44,67 @@ def test_another_arch_adds_one_small_layer(engine, small, project):
     assert project.run("ls /opt/cudamatrix/kernels").split() == ["sm_70.cubin", "sm_86.cubin"]
 
 
-def test_a_rebuild_from_scratch_elsewhere_gives_the_same_id(small, tmp_path):
+@pytest.mark.slow
+def test_a_rebuild_from_scratch_elsewhere_gives_the_same_id(small, made_images, tmp_path):
     folder = shutil.copytree(small.folder, tmp_path / "andrer Ordner é")
     cli("build", small.id, "--record", cwd=folder, status=0)
     elsewhere = {"CUDAMATRIX_CACHE": str(tmp_path / "cache"), "TZ": "Pacific/Kiritimati", "LC_ALL": "C"}
     umask = os.umask(0o077)
     try:
-        result = cli("reproduce", small.id, "--json", cwd=folder, env=elsewhere, status=0)
+        result = cli_process("reproduce", small.id, "--json", cwd=folder, env=elsewhere, status=0)
     finally:
         os.umask(umask)
+        made_images.add_project(folder)
     shutil.rmtree(tmp_path / "cache")
     assert {"base-build", "python", "cuda", "common-caches-build", "arch-build"} <= set(stages_built(result))
     assert result.json["image_id"] == small.image_id
     assert {check["status"] for check in result.json["checks"]} == {"passed"}
 
 
+@pytest.mark.slow
 def test_reproduce_names_the_layer_and_the_files_that_differ(project):
     project.build(run=["echo same > /same", "echo same > /also; head -c 9 /dev/urandom > /random"])
     compared = project.cli("reproduce", project.id, "--json", status=1).json["checks"][0]
     assert [(layer["name"], layer["files"]) for layer in compared["layers"]] == [("project", ["/random: content"])]
 
 
-def test_plain_docker_builds_the_context_to_the_same_layers(engine, small, tmp_path):
-    assert_plain_docker_builds_the_same(engine, small, tmp_path)
+@pytest.fixture
+def plain_docker(engine, made_images, tmp_path):
+    """Build a project's exported context with the docker command, from scratch or by another Dockerfile."""
+
+    def build(built, dockerfile=None):
+        docker, tag, context = require_tool("docker"), f"cudamatrix-tests:{uuid.uuid4().hex}", tmp_path / "context"
+        cli("context", built.id, context, cwd=built.folder, status=0)
+        if dockerfile:
+            (context / "Dockerfile").write_text(dockerfile)
+        # This is BuildKit wherever the docker command has it.
+        command = [docker, "build", "--no-cache", "--force-rm", "--network=none", "-t", tag, context]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        made_images.add_build(tag, done.stdout)
+        shutil.rmtree(context)
+        assert done.returncode == 0, done.stdout + done.stderr
+        theirs = engine.inspect(tag)
+        engine.remove(tag)
+        return theirs
+
+    return build
 
 
-def assert_plain_docker_builds_the_same(engine, built, tmp_path):
-    docker, tag = require_tool("docker"), f"cudamatrix-tests:{uuid.uuid4().hex}"
-    cli("context", built.id, tmp_path / "context", cwd=built.folder, status=0)
-    # This is BuildKit wherever the docker command has it.
-    subprocess.run([docker, "build", "-q", "--no-cache", "--network=none", "-t", tag, tmp_path / "context"], check=True)
-    theirs, ours = engine.inspect(tag), engine.inspect(built.tag)
-    engine.remove(tag)
-    shutil.rmtree(tmp_path / "context")
+def assert_same_image(theirs, ours):
     assert theirs["RootFS"] == ours["RootFS"]
     assert sorted(theirs["Config"]["Env"]) == ours["Config"]["Env"]
+
+
+@pytest.mark.slow
+def test_plain_docker_builds_the_context_to_the_same_layers(engine, small, plain_docker):
+    assert_same_image(plain_docker(small), engine.inspect(small.tag))
 
 
 def test_context_does_not_write_among_other_files(small):
     assert "holds other files" in cli("context", small.id, "images/" + small.id, cwd=small.folder, status=2).err
 
 
+@pytest.mark.slow
 def test_the_users_steps(project):
     text = 'a "b" $HOME \\ `c` é # {{ d }}'
     (project.folder / "src").mkdir()
@@ -101,7 +122,8 @@ def test_the_users_steps(project):
 
 
 @pytest.mark.parametrize(("place", "linked"), [("/opt/new/src", True), ("/var", False), ("/var/lock/src", False)])
-def test_edited_sources_give_the_layer_that_plain_docker_does(engine, project, tmp_path, place, linked):
+@pytest.mark.slow
+def test_edited_sources_give_the_layer_that_plain_docker_does(engine, project, plain_docker, place, linked):
     """/var/cache is there already, and /var/lock is a link."""
     (project.folder / "src/cache").mkdir(parents=True)
     (project.folder / "src/link").symlink_to("a.txt")
@@ -111,16 +133,21 @@ def test_edited_sources_give_the_layer_that_plain_docker_does(engine, project, t
     assert project.run(f"cat {place}/link") == text
     log = (project.folder / ".cudamatrix" / project.id / "build.log").read_text()
     assert ("FROM scratch" in log) == (linked and engine.info["Driver"] in WALKING_DRIVERS)
-    if linked:
-        assert_plain_docker_builds_the_same(engine, project, tmp_path)
+    (plan,) = plans_in(project.folder)
+    assert plan.last.name == "sources"
+    assert plain_docker(project, plan.last.dockerfile())["RootFS"] == engine.inspect(project.tag)["RootFS"]
+    if linked:  # Once from scratch too, which takes minutes.
+        assert_same_image(plain_docker(project), engine.inspect(project.tag))
 
 
+@pytest.mark.slow
 def test_a_file_that_is_replaced_by_one_of_its_size_changes(project):
     (project.folder / "issue").write_text(text := "x" * len("Debian GNU/Linux 12\n"))
     project.build(copy={"issue": "/etc/issue.net"}, run=["echo a >/x", "echo b >/x"])
     assert project.run("cat /x /etc/issue.net") == f"b\n{text}"
 
 
+@pytest.mark.slow
 def test_a_failed_step_shows_its_error_and_its_log_and_the_next_row_goes_on(small, project):
     step = "echo a.cu:1: err''or: no; seq 500; pip install absent"
     project.write(run=step)
@@ -134,11 +161,13 @@ def test_a_failed_step_shows_its_error_and_its_log_and_the_next_row_goes_on(smal
     assert built["image_id"] == small.image_id
 
 
+@pytest.mark.slow
 def test_the_build_has_no_network(project):
     project.build(run="cut -d: -f1 /proc/net/dev | tail -n +3 >/interfaces")
     assert not [name for name in project.run("cat /interfaces").split() if name.startswith("eth")]
 
 
+@pytest.mark.slow
 def test_killed_and_then_run_twice_at_once(project):
     project.write(run=f"echo started-{uuid.uuid4().hex}; sleep 4; echo done >/done")
     command = [sys.executable, "-m", "cudamatrix", "build", project.id]
@@ -149,20 +178,22 @@ def test_killed_and_then_run_twice_at_once(project):
                 first.wait(0.1)
         first.send_signal(signal.SIGKILL)
     with ThreadPoolExecutor(2) as pool:
-        results = list(pool.map(lambda _: project.cli("build", project.id, "--json", status=0), range(2)))
+        runs = [pool.submit(cli_process, "build", project.id, "--json", cwd=project.folder, status=0) for _ in range(2)]
+    results = [run.result() for run in runs]
     assert len({result.json["images"][0]["image_id"] for result in results}) == 1
     assert sorted(map(stages_built, results)) == [[], ["project"]]
     assert project.run("cat /done") == "done\n"
 
 
-def test_packages_from_every_source(engine, project, tmp_path):
+@pytest.mark.slow
+def test_packages_from_every_source(engine, project, plain_docker):
     project.build(pip="six", conda="jq", apt="file", sdist="idna==3.10", imports=["six", "idna"])
     assert project.run("echo [7] | jq '.[0]'; file -b /etc/passwd") == "7\nASCII text\n"
     lock = read_lock(project.folder / "images" / project.id / "lock.json")
     assert [package.name for package in lock.layers["build"]] == ["flit-core"]
     assert "flit" not in project.run("pip list")
     project.cli("verify", project.id, status=0)
-    assert_plain_docker_builds_the_same(engine, project, tmp_path)
+    assert_same_image(plain_docker(project), engine.inspect(project.tag))
 
 
 def test_no_engine(tmp_path):
@@ -201,6 +232,7 @@ def test_too_little_disk_is_said_before_any_download(engine, small, tmp_path, mo
     assert not (tmp_path / "sha256").exists()
 
 
+@pytest.mark.slow
 def test_prune_takes_only_our_unused_images(engine, small, project):
     project.build(run=f"echo {uuid.uuid4().hex} >/x")
     matrix = load_matrix(project.folder / "matrix.yaml")

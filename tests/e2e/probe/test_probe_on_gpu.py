@@ -1,8 +1,8 @@
 """The probe on a bare host with a GPU, torch's CUDA wheels and a C compiler. Skipped elsewhere.
 
-Needs nothing of cudamatrix installed: `pytest --noconftest tests/e2e/probe/test_probe_on_gpu.py`. OLD_NVRTC names the folder
-nvidia/cuda_nvrtc of the unpacked wheel nvidia-cuda-nvrtc-cu11==11.7.99. OTHER_CUDAS names a folder of toolkits
-that know the GPU, each with NVRTC in lib/ and the runtime's headers in include/.
+Needs nothing of cudamatrix installed: `pytest --noconftest tests/e2e/probe/test_probe_on_gpu.py`.
+OLD_NVRTC names the folder nvidia/cuda_nvrtc of the unpacked wheel nvidia-cuda-nvrtc-cu11==11.7.99. OTHER_CUDAS names
+a folder of toolkits that know the GPU, each with NVRTC in lib/ and the runtime's headers in include/.
 """
 
 import json

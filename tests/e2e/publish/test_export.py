@@ -38,6 +38,7 @@ def base_sif(engine, base, tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 def test_a_sif_keeps_the_environment_and_leaves_nothing_behind(base_sif):
     assert list(base_sif.parent.iterdir()) == [base_sif]
     # Reading the objects of a SIF starts no container.
@@ -47,6 +48,7 @@ def test_a_sif_keeps_the_environment_and_leaves_nothing_behind(base_sif):
     assert "CUDA_HOME=/opt/cuda" in "".join(run("apptainer", "sif", "dump", n, base_sif).stdout for n in described)
 
 
+@pytest.mark.slow
 def test_the_probe_runs_under_apptainer(small, tmp_path):
     require_tool("apptainer")
     exported = cli("export", small.id, tmp_path / "small.sif", "--json", cwd=small.folder, status=0).json
@@ -62,6 +64,7 @@ def test_the_probe_runs_under_apptainer(small, tmp_path):
     assert {check["status"] for check in report["checks"] if check["level"] == "static"} == {"passed"}
 
 
+@pytest.mark.slow
 def test_an_archive_holds_the_image_and_needs_no_apptainer(small, tmp_path):
     path = tmp_path / "my image.TAR"
     path.write_text("old")

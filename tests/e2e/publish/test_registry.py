@@ -30,6 +30,8 @@ from support.registries import (
     tags,
 )
 
+pytestmark = pytest.mark.slow
+
 # Names of this run alone, because these tests delete and retag their images.
 ID, OTHER = (f"cu117-sm61-{name}{os.getpid()}" for name in ("pushed", "other"))
 

@@ -41,6 +41,7 @@ def test_without_a_gpu_every_gpu_check_is_not_run(small):
     assert int(suite.get("tests")) == len(checks)
 
 
+@pytest.mark.slow
 def test_require_gpu_and_the_users_own_tests(project):
     project.build()
     (project.folder / "smoke").mkdir()
@@ -66,6 +67,7 @@ def test_require_gpu_and_the_users_own_tests(project):
     assert "no file or folder somke" in project.cli("verify", project.id, status=2).err
 
 
+@pytest.mark.slow
 def test_a_broken_image_fails_each_check_that_it_should(project):
     damage = [
         "rm $(readlink /opt/cuda/lib64/libcublasLt.so) $(readlink /opt/cuda/include/cuda_fp16.h)",

@@ -4,18 +4,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cudamatrix.ci.jobs import MAX_JOBS, Load, hosted_jobs
+from cudamatrix.ci.jobs import MAX_JOBS, Batch, hosted_jobs
 from cudamatrix.errors import InputError
 from cudamatrix.matrix.load import load_matrix
-from support import ROOT, cli
+from support import ROOT, cli, cli_process
 from support.projects import PLAIN, TORCH, commit, copy_our_code, git, locked_project
 
 ALL = {"cu117-sm61", "cu117-sm86", "cu112-sm86"}
 GB = 10**9
 
 
-def changed(folder, since="HEAD", env=None):
-    jobs = cli("jobs", "--since", since, "--json", cwd=folder, env=env, status=0).json["jobs"]
+def changed(folder, since="HEAD", env=None, run=cli):
+    jobs = run("jobs", "--since", since, "--json", cwd=folder, env=env, status=0).json["jobs"]
     return {name for job in jobs for name in job["ids"].split()}
 
 
@@ -58,7 +58,7 @@ def test_a_change_to_the_probe_changes_every_image_and_one_to_a_command_none(pro
     for name, expected in (("cli/commands/list.py", set()), ("probe/blas.py", ALL)):
         with (project / "src/cudamatrix" / name).open("a") as source:
             source.write("# changed\n")
-        assert changed(project, env=env) == expected
+        assert changed(project, env=env, run=cli_process) == expected
 
 
 @pytest.mark.parametrize("name", ["smoke/test_mine.py", ".github/actions/cudamatrix/requirements.txt"])
@@ -111,7 +111,7 @@ def test_refusals(project, option, said):
 
 
 def load(number, stack, own):
-    return Load((f"i{number}",), (f"s{stack}",), {f"stack{stack}": GB, f"own{number}": own})
+    return Batch((f"i{number}",), (f"s{stack}",), {f"stack{stack}": GB, f"own{number}": own})
 
 
 @given(st.lists(st.tuples(st.integers(0, 12), st.integers(0, 2 * GB)), max_size=40), st.integers(1, 12))

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cudamatrix.ci.watch.entries import MatrixEntries, add_entries, to_yaml
 from cudamatrix.ci.watch.propose import propose
 from cudamatrix.ci.watch.releases import Release
-from cudamatrix.ci.watch.rows import Rows, add_rows, to_yaml
 from cudamatrix.errors import InputError
 from cudamatrix.matrix.document import parse_document
 from cudamatrix.matrix.load import load_matrix
@@ -73,7 +73,7 @@ def index(tmp_path_factory):
 def proposed(folder, release, *rows, head=""):
     product, version = release.split()
     return propose(
-        Rows(load_matrix(write_matrix(folder, *rows, head=head))), [Release(product, Version.parse(version))]
+        MatrixEntries(load_matrix(write_matrix(folder, *rows, head=head))), [Release(product, Version.parse(version))]
     )
 
 
@@ -131,7 +131,7 @@ def test_an_index_that_is_down_is_not_nothing_new(tmp_path, index):
 def test_a_row_is_copied_without_what_the_release_rules_out(tmp_path):
     row = "{CUDA: 12.6, arch: [GTX 1080 Ti, 86+89], driver: [535, 590], variant: mine, run: ['make, \"x\": y']}"
     (candidate,) = proposed(tmp_path, "cuda 13.0", "{cuda: 11.8, arch: 61}", row)
-    (image,) = candidate.images
+    (image,) = candidate.rows
     assert (image.id, str(image.driver), image.run) == ("cu130-sm86-sm89-mine", "590", ('make, "x": y',))
     assert [reason.partition(":")[0] for reason in candidate.left_out] == ["arch 61", "driver 535"]
     assert candidate.baseline.id == "cu126-sm86-sm89-mine"
@@ -139,26 +139,26 @@ def test_a_row_is_copied_without_what_the_release_rules_out(tmp_path):
 
 def test_a_release_that_drops_every_gpu_of_the_row_is_refused(tmp_path):
     (candidate,) = proposed(tmp_path, "cuda 13.0", "{cuda: 12.6, arch: 61}")
-    assert "has dropped sm_61" in candidate.obstacle
+    assert "has dropped sm_61" in candidate.error
 
 
 def test_a_new_torch_keeps_the_rows_cuda_where_it_is_built_for_it(tmp_path):
     (candidate,) = proposed(tmp_path, "torch 2.8.0", "{cuda: 12.6, torch: [2.6.0, 2.7.1], arch: 61}")
-    assert [image.id for image in candidate.images] == ["cu126-sm61-torch2.8.0"]
+    assert [image.id for image in candidate.rows] == ["cu126-sm61-torch2.8.0"]
 
 
 def test_defaults_do_not_bring_back_what_was_left_out(tmp_path):
     head = "defaults: {torch: 2.7.1, driver: 535, pip: [torchvision]}\n"
     (candidate,) = proposed(tmp_path, "cuda 13.0", "{cuda: 12.6, arch: 86}", head=head)
-    (image,) = candidate.images
-    assert (image.stack.torch, image.stack.drivers, image.pip, candidate.obstacle) == (None, (), (), "")
+    (image,) = candidate.rows
+    assert (image.stack.torch, image.stack.drivers, image.pip, candidate.error) == (None, (), (), "")
 
 
 def test_a_row_without_torch_takes_neither_the_project_nor_its_tests(tmp_path):
     (tmp_path / "smoke").mkdir()
     head = "defaults: {variant: cube, nvcc: true, copy: {.: /src}, run: pip install /src}\n"
     (candidate,) = proposed(tmp_path, "cuda 13.1", "{cuda: 13.0, torch: 2.11.0, arch: 86}", head=head)
-    (image,) = candidate.images
+    (image,) = candidate.rows
     assert (image.id, image.nvcc, image.copy, image.run, image.tests) == ("cu131-sm86", True, {}, (), ())
 
 
@@ -179,7 +179,7 @@ def test_no_id_is_proposed_twice(tmp_path):
 def test_adding_a_row_leaves_every_other_byte(tmp_path, before, after):
     head, _, tail = before.partition("|")
     (path := tmp_path / "matrix.yaml").write_bytes((head + tail).encode())
-    add_rows(load_matrix(path), [ROW])
+    add_entries(load_matrix(path), [ROW])
     assert path.read_bytes().decode() == head + after.replace("@", to_yaml(ROW)) + tail
 
 
@@ -193,7 +193,7 @@ def test_adding_a_row_leaves_every_other_byte(tmp_path, before, after):
 def test_a_file_that_cannot_take_a_row_is_left_alone(tmp_path, data):
     (path := tmp_path / "matrix.yaml").write_bytes(data)
     with pytest.raises(InputError, match=r"yourself:\n  - \{cuda: 13.1"):
-        add_rows(load_matrix(path), [ROW])
+        add_entries(load_matrix(path), [ROW])
     assert path.read_bytes() == data
 
 

@@ -69,10 +69,11 @@ def test_ours_are_what_init_writes_and_one_more_job(tmp_path):
     for path in tmp_path.glob(".github/**/*.yml"):
         ours = (ROOT / path.relative_to(tmp_path)).read_text()
         assert ours.partition("\n  # Everything above is what `cudamatrix init` writes.")[0] == path.read_text()
-    assert [step.get("run") for step in JOBS["pull-request/tests"]["steps"][-3:]] == [
+    assert [step.get("run") for step in JOBS["pull-request/tests"]["steps"][-4:]] == [
         "actionlint",
         "./nox -s lint",
         "./nox -s tests",
+        "./nox -s tests-full -- -m slow",
     ]
 
 

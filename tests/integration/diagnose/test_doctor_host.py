@@ -6,7 +6,7 @@ import venv
 import pytest
 import uv
 
-from cudamatrix.diagnose.doctor.runtime import gpu_ways
+from cudamatrix.diagnose.doctor.runtime import gpu_passthrough_methods
 from support import CASES, ROOT, cli
 from support.hosts import fake_program, fake_smi, host_with
 
@@ -78,9 +78,9 @@ def test_the_real_engine_is_described(engine, site):
 
 
 def test_ways_to_pass_a_gpu():
-    assert gpu_ways({"Runtimes": {"runc": {}}}, local=False) == []
+    assert gpu_passthrough_methods({"Runtimes": {"runc": {}}}, local=False) == []
     info = {"Runtimes": {"nvidia": {}}, "DiscoveredDevices": [{"Source": "cdi", "ID": "nvidia.com/gpu=all"}]}
-    assert gpu_ways(info, local=False) == ["the nvidia runtime", "CDI"]
+    assert gpu_passthrough_methods(info, local=False) == ["the nvidia runtime", "CDI"]
 
 
 @pytest.mark.parametrize("python", ["/no/such/python", "/bin/false"])

@@ -34,6 +34,7 @@ def errors(paths, **environment):
     return [finding for finding in audit_paths(paths, [], None, environment).findings if finding.severity == "error"]
 
 
+@pytest.mark.slow
 def test_cvcuda_lists_sm_61_and_fails_on_it(tmp_path):
     result = audit_paths([locked_wheel("cu117-sm86-cvcuda", "cvcuda-cu11", tmp_path)], [61], None)
     (file,) = result.with_kernels
@@ -42,18 +43,21 @@ def test_cvcuda_lists_sm_61_and_fails_on_it(tmp_path):
     assert 86 in result.covered
 
 
+@pytest.mark.slow
 def test_torch(tmp_path):
     result = audit_paths([locked_wheel("cu117-sm61", "torch", tmp_path)], [61, 89], None)
     assert (result.verdict, result.passed) == ("runs", True)
     assert 90 not in result.covered
 
 
+@pytest.mark.slow
 def test_cusparselt_is_an_optional_feature(tmp_path):
     result = audit_paths([locked_wheel("cu126-sm61", "nvidia-cusparselt-cu12", tmp_path)], [61], None)
     assert (result.verdict, result.passed) == ("partial", True)
     assert "structured sparsity" in result.findings[0].message
 
 
+@pytest.mark.slow
 def test_cublas(tmp_path):
     names = ("nvidia-cublas-cu11", "libcublas.so.11", "libcublasLt.so.11")
     old, old_lt = unpack("cu117-sm61", names[0], tmp_path / "11.7", *names[1:])
@@ -68,6 +72,7 @@ def test_cublas(tmp_path):
     assert "cublasLt_for_cublas_" in finding.evidence
 
 
+@pytest.mark.slow
 def test_cusparse_with_an_older_nvjitlink(tmp_path):
     (sparse,) = unpack("cu126-sm61", "nvidia-cusparse-cu12", tmp_path / "sparse", "libcusparse.so.12")
     (old,) = unpack("cu121-sm86-jittor", "nvidia-nvjitlink-cu12", tmp_path / "old", "libnvJitLink.so.12")
@@ -88,6 +93,7 @@ def test_an_image(small):
     assert "no such image" in cli("audit", "cudamatrix:never-built", status=2).err
 
 
+@pytest.mark.slow
 def test_verify_fails_with_cause_and_remedy_until_allowed(engine, small, tmp_path):
     (tmp_path / "k.cubin").write_bytes((CASES / "gpu-formats" / "130-sass90.cubin").read_bytes())
     row = "cuda: 11.7, arch: 61, libraries: [], driver: 510.73.08, variant: audit, copy: {k.cubin: /src/k.cubin}"

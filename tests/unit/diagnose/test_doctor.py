@@ -8,7 +8,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cudamatrix.diagnose.doctor.circumstances import from_versions
+from cudamatrix.diagnose.doctor.conditions import version_conditions
 from cudamatrix.diagnose.doctor.details import DETAILS
 from cudamatrix.diagnose.doctor.reply import to_markdown, to_text
 from cudamatrix.diagnose.doctor.software import Software
@@ -133,7 +133,7 @@ def test_gpus_in_prose(text, arch):
 
 def test_what_is_unknown_is_asked_for():
     diagnosis = diagnose((REPORTS / "51.txt").read_text())
-    assert (diagnosis.images, diagnosis.ask) == ([], QUERY)
+    assert (diagnosis.rows, diagnosis.ask) == ([], QUERY)
     assert diagnose("Segmentation fault\ndriver 535.54.03, A100").verdict == "cannot-tell"
 
 
@@ -181,7 +181,13 @@ def test_any_mixture_gets_an_answer(lines, separator):
 
 
 def test_the_signatures_refer_to_what_exists():
-    known = {*signatures(), *contexts(), *from_versions(Host(), Software()), "non-ascii-folder", "non-ascii-header"}
+    known = {
+        *signatures(),
+        *contexts(),
+        *version_conditions(Host(), Software()),
+        "non-ascii-folder",
+        "non-ascii-header",
+    }
     for signature in signatures().values():
         conditions = [*signature.instead, *filter(None, [signature.settled])]
         assert {term.lstrip("!") for condition in conditions for term in condition.split("+")} <= known

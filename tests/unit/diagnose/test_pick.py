@@ -23,7 +23,7 @@ def picked(matrix, driver, *gpus):
 
 
 def ids(choice):
-    return [image.id for image in choice.images]
+    return [image.id for image in choice.rows]
 
 
 @pytest.mark.parametrize(
@@ -41,8 +41,8 @@ def test_no_offer_would_fail_to_start():
     for sm, arch in architectures().items():
         for driver in (toolkit.driver for toolkit in toolkits().values()):
             choice = picked(SHIPPED, str(driver), str(sm))
-            assert bool(choice.images) != has_error(choice.findings)
-            for image in choice.images:
+            assert bool(choice.rows) != has_error(choice.findings)
+            for image in choice.rows:
                 offers += 1
                 assert driver >= image.driver
                 assert driver.major <= (arch.last_driver or driver.major)
@@ -59,7 +59,7 @@ def test_the_order_is_arch_then_plain_then_cuda(tmp_path):
 def test_a_listed_floor_and_a_refused_row_rule_images_out(tmp_path):
     rows = ["{cuda: 12.1, arch: 86, driver: 550.54.14}", "{cuda: 12.2, arch: 86, pip: [cupy-cuda11x]}"]
     choice = picked(load_matrix(write_matrix(tmp_path, *rows)), "535.54.03", "86")
-    assert (choice.images, choice.findings[0].cause) == ([], "driver-too-old")
+    assert (choice.rows, choice.findings[0].cause) == ([], "driver-too-old")
     assert "550.54.14" in choice.findings[0].remedy
 
 

@@ -53,8 +53,11 @@ def test_the_container_toolkit_accepts_every_listed_driver_and_none_below(image)
     assert not toolkit_accepts(requirement, Version.parse(f"{image.driver.major - 1}.99"))
 
 
-def test_nvidias_own_form_would_refuse_the_lowest_driver():
-    assert not toolkit_accepts("cuda>=11.7", Version.parse("510.73.08"))
+def test_we_accept_the_lowest_driver_where_nvidias_own_form_would_refuse_it():
+    plan, driver = plan_of("cu117-sm61"), Version.parse("510.73.08")
+    (ours,) = re.findall(r'NVIDIA_REQUIRE_CUDA="([^"]*)"', plan.dockerfile)
+    assert toolkit_accepts(ours, driver)
+    assert not toolkit_accepts(f"cuda>={plan.row.stack.cuda}", driver)
 
 
 def test_images_share_their_stack():

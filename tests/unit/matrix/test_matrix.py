@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from cudamatrix.errors import InputError
 from cudamatrix.matrix.document import MAX_BYTES, parse_document
 from cudamatrix.matrix.load import load_matrix, parse_matrix
-from cudamatrix.matrix.schema import Row, json_schema, keys_of
+from cudamatrix.matrix.schema import RowEntry, json_schema, keys_of
 from cudamatrix.rules.facts.gpus import gpu_names, parse_device
 from support import ROOT, cli, write_matrix
 
@@ -173,7 +173,7 @@ def test_any_bytes_give_a_matrix_or_an_input_error(data):
         parse(data)
 
 
-@given(st.dictionaries(st.sampled_from(keys_of(Row)), TREES | st.none(), max_size=3))
+@given(st.dictionaries(st.sampled_from(keys_of(RowEntry)), TREES | st.none(), max_size=3))
 def test_any_row_gives_safe_ids_or_an_input_error(row):
     try:
         images = parse(yaml.safe_dump({"version": 1, "images": [{"cuda": "12.6", "arch": "61"} | row]})).rows
