@@ -53,7 +53,7 @@ def render(matrix: Matrix, row: Row, lock: Lock) -> str:
 
 
 def environment(row: Row, lock: Lock) -> dict[str, str]:
-    """The variables that depend on the row."""
+    """Return the image's environment variables that depend on the row."""
     # cuda>=11.7 would refuse driver 510, on which CUDA 11.7's machine code runs.
     required = f"cuda>={row.stack.cuda.major}.0" + (f",driver>={row.driver}" if row.driver else "")
     variables = {
@@ -68,6 +68,6 @@ def environment(row: Row, lock: Lock) -> dict[str, str]:
 
 
 def assignments(variables: Mapping[str, str]) -> str:
-    """NAME="value" pairs for ENV, in which nothing is expanded."""
+    """Format variables as NAME="value" pairs for ENV, escaped so that nothing is expanded."""
     quoted = {name: re.sub(r'[\\"$]', r"\\\g<0>", value) for name, value in variables.items()}
     return " \\\n    ".join(f'{name}="{value}"' for name, value in quoted.items())

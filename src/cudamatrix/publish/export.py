@@ -12,7 +12,7 @@ from cudamatrix.files import replacing
 from cudamatrix.image.build.builder import Built
 from cudamatrix.image.engine import Engine
 
-# The archive, Apptainer's copy of the layers, the unpacked tree and the compressed result, all at once.
+# Disk space as a multiple of the image's size: the archive, Apptainer's copy, the unpacked tree and the SIF.
 _SIF_SPACE = 3.5
 
 
@@ -61,9 +61,9 @@ def _build_sif(engine: Engine, built: Built, path: Path) -> None:
             check=False,
         )
         if done.returncode:
-            said = "\n".join(f"  | {line}" for line in done.stderr.splitlines()[-8:])
+            output = "\n".join(f"  | {line}" for line in done.stderr.splitlines()[-8:])
             raise FailedError(
-                f"Apptainer could not convert {built.id}.\n{said}\nExport a .tar to convert it elsewhere."
+                f"Apptainer could not convert {built.id}.\n{output}\nExport a .tar to convert it elsewhere."
             )
         Path(scratch, "image.sif").replace(path)
 

@@ -21,5 +21,5 @@ def podman_line(reference: str, *, tls: bool = True) -> str:
 
 
 def apptainer_line(source: str, *, tls: bool = True) -> str:
-    """It shares the host's /dev/shm, so there is no size to set."""
+    """Return the `apptainer run` command. It needs no --shm-size, because Apptainer shares the host's /dev/shm."""
     return shlex.join(["apptainer", "run", "--nv", *_OWN_PYTHON, *([] if tls else ["--no-https"]), source])

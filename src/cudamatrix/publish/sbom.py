@@ -26,10 +26,10 @@ def sbom_of(plan: Plan, image_id: str) -> str:
         description=plan.labels["org.opencontainers.image.description"],
         properties=[
             Property(name="cudamatrix:inputs", value=plan.inputs),
-            *(Property(name="cudamatrix:not-listed", value=gap) for gap in _gaps(plan)),
+            *(Property(name="cudamatrix:not-listed", value=part) for part in _unlisted_parts(plan)),
         ],
     )
-    # A build requirement may be in the image as well, and then that is what counts.
+    # The build layer goes first, so that a package that is also in the image ends up listed as required.
     layers = sorted(plan.lock.layers.items(), key=lambda layer: layer[0] != "build")
     packages = {package.sha256: _component(package, name) for name, layer in layers for package in layer}
     components = [_base(plan), *packages.values()]
@@ -49,7 +49,7 @@ def sbom_of(plan: Plan, image_id: str) -> str:
 
 
 def package_url(package: Package) -> PackageURL:
-    """It names the kind of source and no host, as the lock does."""
+    """Return the package's purl. Like the lock, it names the kind of source but no host."""
     name, version, filename = package.name, package.version, package.filename
     if package.kind == "deb":
         arch = filename.removesuffix(".deb").rpartition("_")[2]
@@ -87,11 +87,11 @@ def _base(plan: Plan) -> Component:
     return Component(type=ComponentType.CONTAINER, name=name, version=digest, bom_ref="base")
 
 
-def _gaps(plan: Plan) -> list[str]:
-    """What is in the image, and not in the lock."""
-    gaps = {
+def _unlisted_parts(plan: Plan) -> list[str]:
+    """Describe the parts of the image that the lock, and so the SBOM, does not list."""
+    parts = {
         "the packages of the base image": plan.lock.base,
         "the files of `copy:`": plan.row.copy,
         "what the `run:` steps made": plan.row.run,
     }
-    return [gap for gap, present in gaps.items() if present]
+    return [part for part, present in parts.items() if present]

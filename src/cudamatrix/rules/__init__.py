@@ -1,1 +1,1 @@
-"""Pure functions over the facts. Each rule is here once, for every command that needs it."""
+"""Compatibility rules for CUDA, drivers, GPUs and packages, shared by all commands, and the facts behind them."""

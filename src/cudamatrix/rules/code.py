@@ -1,4 +1,4 @@
-"""Does this GPU code run on that GPU with that driver?"""
+"""Decide whether a piece of GPU code runs on a given GPU and driver."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class Code:
 
 def fits_gpu(code: Code, sm: int) -> bool:
     """Whether the code is for this GPU, given a driver that is new enough."""
-    target, sm = _one_name(code.sm), _one_name(sm)
+    target, sm = _canonical_sm(code.sm), _canonical_sm(sm)
     if target == sm:
         return True
     if code.suffix == "a" or target > sm:
@@ -40,27 +40,27 @@ def fits_gpu(code: Code, sm: int) -> bool:
 
 
 def obstacle(code: Code, sm: int, driver: Version | None) -> Obstacle | None:
-    """Why the code does not run, or None if it does. With no driver given, any that is new enough is assumed."""
+    """Return why the code does not run, or None if it does. With no driver given, a new enough one is assumed."""
     if not fits_gpu(code, sm):
         return "arch-not-built"
     if driver is None:
         return None
     if code.kind == "ptx" and code.isa and not driver_reads_ptx(driver, code.isa):
         return "ptx-too-new"
-    if (floor := driver_for_packing(code)) and not driver.reaches(floor):
+    if (floor := driver_for_compression(code)) and not driver.reaches(floor):
         return "driver-too-old"
     return None
 
 
-def driver_for_packing(code: Code) -> Version | None:
-    """The first driver that unpacks the code, where not every driver does."""
+def driver_for_compression(code: Code) -> Version | None:
+    """Return the first driver that can decompress the code, or None if every driver can."""
     if code.concatenated:
         return library_facts().concatenated.driver
     return zstd_driver() if code.zstd else None
 
 
 def driver_reads_ptx(driver: Version, isa: Version) -> bool:
-    """A driver newer than our tables gets the benefit of the doubt."""
+    """Whether the driver can compile this PTX version. A driver newer than our tables is assumed to."""
     toolkit = toolkit_of_driver(driver)
     return driver.major > newest_toolkit().driver.major or (toolkit is not None and isa <= toolkit.ptx)
 
@@ -75,7 +75,7 @@ def best_target(targets: Iterable[int], sm: int) -> int | None:
     return max((target for target in targets if fits_gpu(Code("sass", target), sm)), default=None)
 
 
-def _one_name(sm: int) -> int:
+def _canonical_sm(sm: int) -> int:
     # Jetson Thor is sm_101 to CUDA 12 and sm_110 to CUDA 13.
     return 110 if sm == 101 else sm
 

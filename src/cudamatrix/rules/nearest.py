@@ -15,7 +15,7 @@ _COSTS = {"python": 2, "cuda": 4, "torch": 5, "drivers": 12}
 
 @lru_cache(maxsize=1024)
 def nearest_working(stack: Stack) -> Stack | None:
-    """The GPUs stay as they are. None if no known stack serves them all."""
+    """Return the most similar stack that works for the same GPUs, or None if no known stack supports them all."""
     for candidate in sorted(_candidates(stack), key=lambda other: _distance(stack, other)):
         if judge(candidate):
             continue

@@ -1,4 +1,4 @@
-"""What is known against the packages that a row adds."""
+"""Check the packages that a row adds against known problems: wrong CUDA, missing kernels and conflicts."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -11,7 +11,7 @@ from cudamatrix.rules.stack import Stack, judge_ptx
 
 
 def judge_packages(stack: Stack, packages: Mapping[str, str | None]) -> Iterator[Finding]:
-    """`packages` maps canonical names to versions, or to None where no version is chosen yet."""
+    """Yield findings for `packages`, which maps canonical names to versions, or to None if not yet locked."""
     facts = package_facts()
     for name in packages:
         yield from _judge_name(stack, name)

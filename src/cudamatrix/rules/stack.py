@@ -1,4 +1,4 @@
-"""CUDA, driver, torch, Python and GPU, judged as one relation."""
+"""Check that a stack (CUDA, driver, torch, Python and GPUs) works together."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Stack:
     drivers: tuple[Version, ...] = ()
 
     def to_yaml(self) -> str:
-        """The stack as a row of matrix.yaml."""
+        """Format the stack as a row of matrix.yaml."""
         fields = {
             "cuda": self.cuda,
             "torch": self.torch,
@@ -35,7 +35,7 @@ class Stack:
 
 
 def judge(stack: Stack) -> list[Finding]:
-    """Every fault of the stack at once."""
+    """Return all errors and warnings for the stack."""
     findings = [*_judge_toolkit(stack), *_judge_torch(stack), *_judge_python(stack)]
     for sm in stack.arch:
         findings += _judge_arch(stack, sm)
@@ -59,7 +59,7 @@ def lowest_driver(stack: Stack) -> Version | None:
 
 
 def compile_target(cuda: Version, sm: int) -> int:
-    """What this toolkit compiles for that GPU: sm_86 for an sm_89 card under CUDA 11.7."""
+    """Return the sm that this toolkit compiles for to run on that GPU: 86 for an sm_89 card under CUDA 11.7."""
     return (best_target(toolkits()[cuda].targets, sm) if cuda in toolkits() else None) or sm
 
 
@@ -161,7 +161,7 @@ def judge_driver(stack: Stack, driver: Version) -> Iterator[Finding]:
 
 
 def judge_driver_for_gpu(driver: Version, sm: int) -> Iterator[Finding]:
-    """What is wrong with the pair whatever the toolkit: the driver is older than the GPU, or has dropped it."""
+    """Report a driver that is older than the GPU, or that has dropped support for it."""
     arch = architectures().get(sm)
     if arch and arch.first_driver and not driver.reaches(arch.first_driver):
         message = f"Driver {driver} is older than sm_{sm} ({arch.family}), which needs {arch.first_driver}."
@@ -173,7 +173,10 @@ def judge_driver_for_gpu(driver: Version, sm: int) -> Iterator[Finding]:
 
 
 def judge_ptx(cuda: Version, driver: Version, user: str) -> Iterator[Finding]:
-    """Minor version compatibility runs a newer toolkit's machine code on an older driver, but not its PTX."""
+    """Warn if the driver cannot compile this toolkit's PTX, on which the package `user` relies.
+
+    Minor version compatibility runs a newer toolkit's machine code on an older driver, but not its PTX.
+    """
     toolkit = toolkits().get(cuda)
     if toolkit and not driver_reads_ptx(driver, toolkit.ptx):
         yield Finding(

@@ -1,4 +1,4 @@
-"""From the units of GPU code in a file to a verdict on it."""
+"""Judge whether a file runs on a GPU, from its units (fatbins) of GPU code."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -30,14 +30,18 @@ class Unit:
     optional: bool = False
 
     @property
-    def is_special(self) -> bool:
-        """Built only for `a` and `f` targets, which a program cannot launch without first asking for the GPU."""
+    def is_arch_specific(self) -> bool:
+        """Whether it has only `a` and `f` targets (sm_90a), which a program launches only after checking the GPU."""
         return bool(self.codes) and all(code.suffix for code in self.codes)
 
 
 @dataclass(frozen=True)
 class Profile:
-    """A file's units with kernels, counted by their targets. `general` is set where the file picks kernels by GPU."""
+    """A summary of a file's GPU code.
+
+    `counts` groups its units with kernels by their targets. For a library that picks kernels by GPU at run time,
+    `general` is the kind of unit that holds its general-purpose kernels. `feature` names what optional units are for.
+    """
 
     counts: Counter[Unit]
     general: Unit | None
@@ -46,7 +50,7 @@ class Profile:
 
 @dataclass(frozen=True)
 class Judgement:
-    """`lacking` are the units that limit the verdict, and `cause` is why."""
+    """A file's verdict for one GPU. `lacking` are the units that limit the verdict, and `cause` is why."""
 
     verdict: Verdict
     lacking: tuple[Unit, ...] = ()
@@ -82,7 +86,7 @@ def profile(units: Iterable[Unit], library: Library) -> Profile:
 def judge_file(file: Profile, sm: int, driver: Version | None) -> Judgement:
     outcomes = {unit: outcome(unit, sm, driver) for unit in file.counts}
     if file.general:
-        # Whatever else it has for this GPU, it will pick; so the driver must be able to read that too.
+        # The library also picks any specialised kernels for this GPU, so the driver must be able to unpack them.
         outcomes = {
             unit: result for unit, result in outcomes.items() if unit == file.general or result == "driver-too-old"
         }
@@ -91,7 +95,7 @@ def judge_file(file: Profile, sm: int, driver: Version | None) -> Judgement:
     lacking = {unit: result for unit, result in outcomes.items() if result not in ("runs", "jit", "unknown")}
     works = any(result in ("runs", "jit") for result in outcomes.values())
     needed = [
-        unit for unit, result in lacking.items() if not (works and unit.is_special and result == "arch-not-built")
+        unit for unit, result in lacking.items() if not (works and unit.is_arch_specific and result == "arch-not-built")
     ]
     if needed:
         cause = next(cause for cause in get_args(Obstacle) if cause in map(lacking.get, needed))

@@ -28,5 +28,5 @@ class Version:
         return Version(self.parts[:2], ".".join(self.text.split(".")[:2]))
 
     def reaches(self, floor: "Version") -> bool:
-        """At least `floor`, as far as this version is spelled out: the branch 525 reaches 525.60.13."""
+        """Whether this is at least `floor`, comparing only the parts that it has: 525 reaches 525.60.13."""
         return self.parts >= floor.parts[: len(self.parts)]

@@ -1,4 +1,4 @@
-"""What `verify` tells the pytest process that it starts, and what comes back."""
+"""The data that `verify` passes to its pytest subprocess, and the results that it gets back."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -12,7 +12,10 @@ Status = Literal["passed", "failed", "not-run"]
 
 
 class Job(BaseModel):
-    """The `image` fixture. `spec` is the image's image.json, and `reference` names the image to the engine."""
+    """The image under test, which tests get as the `image` fixture.
+
+    `spec` is the image's image.json, and `reference` is the name by which the engine knows the image.
+    """
 
     id: str
     image_id: str

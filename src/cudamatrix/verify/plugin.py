@@ -1,4 +1,4 @@
-"""The pytest plugin behind `verify`: fixtures for the tests, and each test's outcome as a check."""
+"""The pytest plugin behind `verify`: it provides the fixtures, and records each test's outcome as a check."""
 
 import json
 import os
@@ -21,7 +21,10 @@ _RESULTS = Results()
 
 
 class EngineBackend(BaseBackend):  # type: ignore[misc]
-    """testinfra's own Docker backend needs the `docker` command, which may be absent or talk to another engine."""
+    """A testinfra backend that runs commands through the engine's API.
+
+    testinfra's own Docker backend needs the `docker` command, which may be absent or talk to another engine.
+    """
 
     NAME = "cudamatrix"
 
@@ -33,7 +36,7 @@ class EngineBackend(BaseBackend):  # type: ignore[misc]
 
 class ContainerHost(Host):  # type: ignore[misc]
     def check_output(self, command: str, *arguments: str, **options: Any) -> Any:
-        """As testinfra's, but a failure shows the command's output as lines, not as the repr of bytes."""
+        """Run a command and return its stdout. Unlike testinfra's, a failure shows the output as text, not bytes."""
         result = self.run(command, *arguments, **options)
         if result.rc:
             output = (result.stderr or result.stdout).strip()[-3000:]
@@ -74,12 +77,13 @@ def probe(host: Any) -> dict[str, Any]:
 
 @pytest.fixture
 def report_finding() -> Callable[[Finding], None]:
-    """Adds a finding to the image's report."""
+    """Return a function that adds a finding to the image's report."""
     return lambda finding: _RESULTS.findings.append(finding.to_json())
 
 
 @pytest.fixture(autouse=True)
-def _needs_the_rows_gpu(request: pytest.FixtureRequest) -> None:
+def _skip_without_matching_gpu(request: pytest.FixtureRequest) -> None:
+    """Skip a test marked `gpu` unless the container has a GPU that the image was built for."""
     if request.node.get_closest_marker("gpu") and "probe_check" not in request.fixturenames:
         gpu = request.getfixturevalue("probe")["gpu"]
         if gpu is None or not gpu["matches_arch"]:
@@ -143,7 +147,7 @@ def pytest_collectreport(report: pytest.CollectReport) -> None:
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
-    """Tests that were never found must not pass for tests that passed."""
+    """Record a failed check for each of the user's test paths that holds no test, so that it cannot pass unnoticed."""
     if _RESULTS.checks:  # So far, only a file that could not be collected, which is reported already.
         return
     for path in map(Path, _job().tests):
@@ -153,6 +157,7 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:
+    """Treat the marker `GPU`, in any case, as `gpu`."""
     if any(mark.name.lower() == "gpu" != mark.name for mark in item.iter_markers()):
         item.add_marker("gpu")
 

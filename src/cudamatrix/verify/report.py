@@ -1,21 +1,27 @@
-"""The result of verifying one image, and its file."""
+"""The report of verifying one image, stored as report.json."""
 
 import json
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, field_validator
 
 from cudamatrix.console import table
 from cudamatrix.errors import InputError
-from cudamatrix.findings import ALLOWED
 from cudamatrix.matrix.model import Matrix, Row
 from cudamatrix.verify.job import CheckResult
 
+# Reports from before findings had `allowed` mark an accepted finding only by this start of its remedy.
+_LEGACY_ALLOWED = "Allowed: "
+
 
 class Report(BaseModel):
-    """It holds for the image `image_id` alone, and while its row has the same `allow` and own `tests` (a digest)."""
+    """The result of `verify` for one image.
+
+    It is valid only for the build `image_id`, and only while the row's `allow` and `tests` (a digest of the user's test
+    files) stay the same.
+    """
 
     version: Literal[1] = 1
     id: str
@@ -33,13 +39,25 @@ class Report(BaseModel):
     allow: dict[str, str] = {}
     tests: str | None = None
 
+    @field_validator("findings")
+    @classmethod
+    def _migrate_allowed(cls, findings: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Give the accepted findings of an older report their `allowed` field."""
+        return [
+            finding | {"allowed": remedy.removeprefix(_LEGACY_ALLOWED)}
+            if "allowed" not in finding and (remedy := str(finding.get("remedy"))).startswith(_LEGACY_ALLOWED)
+            else finding
+            for finding in findings
+        ]
+
     def is_for_row(self, matrix: Matrix, row: Row) -> bool:
+        """Whether the row's `allow:` and tests are still the ones that were verified."""
         return self.allow == row.allow and self.tests == tests_digest(matrix, row)
 
     @property
     def accepted(self) -> list[str]:
-        """The findings that would have failed the image but for `allow:`, each with its reason."""
-        return [f"{finding.get('message')} {finding['remedy']}" for finding in filter(is_allowed, self.findings)]
+        """Describe each finding that `allow:` accepted, with the user's reason."""
+        return [f"{found.get('message')} Allowed: {found['allowed']}" for found in filter(is_allowed, self.findings)]
 
     def summary(self) -> str:
         def count(status: str, level: str | None = None) -> int:
@@ -58,11 +76,11 @@ class Report(BaseModel):
 
 
 def is_allowed(finding: dict[str, Any]) -> bool:
-    return str(finding.get("remedy")).startswith(ALLOWED)
+    return finding.get("allowed") is not None
 
 
 def tests_digest(matrix: Matrix, row: Row) -> str | None:
-    """Of the Python files of the row's own tests. None if it has none."""
+    """Return a digest of the Python files in the row's `tests:`, or None if there are none."""
     files = [file for path in matrix.tests_of(row) for file in sorted([path, *path.rglob("*.py")]) if file.is_file()]
     texts = [(file.name, file.read_text(encoding="utf-8-sig", errors="replace")) for file in files]
     return f"sha256:{sha256(json.dumps(texts).encode()).hexdigest()}" if texts else None

@@ -22,7 +22,7 @@ from cudamatrix.verify.report import Report, report_path, tests_digest
 
 
 def verify(engine: Engine, plan: Plan, *, require_gpu: bool = False, tests: Sequence[Path] = ()) -> Report:
-    """Our suite, the row's own tests, and `tests`."""
+    """Run the built-in suite, the row's `tests:` and the extra `tests` on the image. Save and return the report."""
     row, built = plan.row, require_built(engine, plan)
     paths = [SUITE, *plan.matrix.tests_of(row), *tests]
     if absent := [path for path in paths if not path.exists()]:
@@ -31,7 +31,7 @@ def verify(engine: Engine, plan: Plan, *, require_gpu: bool = False, tests: Sequ
     tested = tests_digest(plan.matrix, row)
     note(f"{row.id}: verifying")
     folder = plan.matrix.make_results_folder(row)
-    # If this run is cut off, an earlier pass must not stand for it.
+    # Delete old results first, so that an interrupted run cannot be mistaken for a pass.
     for name in ("report.json", "junit.xml"):
         (folder / name).unlink(missing_ok=True)
     with engine.container(built.reference, gpus=True) as container, tempfile.TemporaryDirectory() as scratch:
@@ -64,7 +64,7 @@ def verify(engine: Engine, plan: Plan, *, require_gpu: bool = False, tests: Sequ
         gpu=results.gpu,
         gpu_mode=container.gpu_mode,
         checks=results.checks,
-        findings=[*results.findings, *(finding.to_json() for finding in _unused_gpu(container, results))],
+        findings=[*results.findings, *(finding.to_json() for finding in _missing_gpu_findings(container, results))],
         allow=dict(row.allow),
         tests=tested,
     )
@@ -73,7 +73,7 @@ def verify(engine: Engine, plan: Plan, *, require_gpu: bool = False, tests: Sequ
 
 
 def _run_pytest(job: Job, paths: Sequence[Path], scratch: Path) -> Results:
-    """In a process of its own, deaf to the settings and plugins of whatever project we are in."""
+    """Run pytest in a subprocess that ignores the pytest settings and plugins of the current project."""
     (scratch / "job.json").write_text(job.model_dump_json(), encoding="utf-8")
     (scratch / "pytest.ini").write_text(
         f"[pytest]\njunit_family = xunit1\njunit_suite_name = {job.id}@{job.image_id}\n"
@@ -94,11 +94,12 @@ def _run_pytest(job: Job, paths: Sequence[Path], scratch: Path) -> Results:
     return Results.model_validate_json(Path(job.results_file).read_bytes())
 
 
-def _unused_gpu(container: Container, results: Results) -> Iterator[Finding]:
-    faults = "\n".join(container.gpu_faults)
-    if results.gpu is None and "unsatisfied condition" in faults:
-        yield Finding("driver-too-old", "warning", "This host's driver is below the image's floor.", faults)
+def _missing_gpu_findings(container: Container, results: Results) -> Iterator[Finding]:
+    """Yield a warning if the host has an NVIDIA driver but the container got no GPU."""
+    errors = "\n".join(container.gpu_errors)
+    if results.gpu is None and container.driver_too_old:
+        yield Finding("driver-too-old", "warning", "This host's driver is below the image's floor.", errors)
     elif results.gpu is None and Path("/dev/nvidiactl").exists():
         remedy = "Install the NVIDIA Container Toolkit, run `nvidia-ctk runtime configure`, and restart the engine."
         message = "This host has an NVIDIA driver, but no GPU could be passed into the container."
-        yield Finding("gpu-not-passed", "warning", message, faults, remedy)
+        yield Finding("gpu-not-passed", "warning", message, errors, remedy)

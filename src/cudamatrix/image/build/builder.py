@@ -1,6 +1,5 @@
-"""Build an image: only the stages that the engine lacks, then the canonical config."""
+"""Build an image: build the stages that the engine lacks, then give the result a reproducible config."""
 
-import re
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
@@ -16,8 +15,8 @@ from cudamatrix.errors import FailedError
 from cudamatrix.files import cache_folder, holding_cache
 from cudamatrix.image.build.config import image_id, labels_of, load_with_config
 from cudamatrix.image.build.context import Contexts
-from cudamatrix.image.build.link import alone, link
-from cudamatrix.image.build.log import BuildLog, StageLog
+from cudamatrix.image.build.link import link, standalone_stage
+from cudamatrix.image.build.log import BuildLog, StageLog, without_run_wrapper
 from cudamatrix.image.build.plan import INPUTS_LABEL, Plan, packages_of
 from cudamatrix.image.build.preflight import require_amd64, require_space
 from cudamatrix.image.build.stages import Stage
@@ -27,7 +26,7 @@ from cudamatrix.lock.fetch import fetch
 
 @dataclass(frozen=True)
 class Built:
-    """`reference` names this very image to the engine, whatever happens to the tag."""
+    """A built image. `reference` is the engine's own id for it, which stays valid if the tag moves."""
 
     id: str
     tag: str
@@ -58,7 +57,7 @@ def require_built(engine: Engine, plan: Plan) -> Built:
 
 
 class Builder:
-    """With `no_cache`, every stage is built anew, but only once however many images share it."""
+    """Builds images. With `no_cache`, each stage is rebuilt once, however many images share it."""
 
     def __init__(self, engine: Engine, *, no_cache: bool = False) -> None:
         self.engine = engine
@@ -76,7 +75,7 @@ class Builder:
             return self._build(plan, tag)
 
     def _build(self, plan: Plan, tag: str) -> Built:
-        if stages := self._lacking(plan.last):
+        if stages := self._missing_stages(plan.last):
             require_space(self.engine, stages)
             fetch(plan.lock, packages_of(stages))
             if plan.lock.base and self.engine.inspect(plan.lock.base) is None:
@@ -85,7 +84,7 @@ class Builder:
             self._build_stages(stages, plan.matrix.make_results_folder(plan.row) / "build.log")
         replaced = self.engine.inspect(tag)
         load_with_config(self.engine, plan, tag)
-        self._remove_if_unnamed(replaced if INPUTS_LABEL in labels_of(replaced) else None)
+        self._remove_if_untagged(replaced if INPUTS_LABEL in labels_of(replaced) else None)
         built = find_built(self.engine, plan, tag)
         if built is None:
             raise FailedError(f"Another build took the tag {tag} at the same time. Build again.")
@@ -94,17 +93,18 @@ class Builder:
     def _has(self, stage: Stage) -> bool:
         return (not self.no_cache or stage.tag in self._fresh) and self.engine.inspect(stage.tag) is not None
 
-    def _lacking(self, stage: Stage, found: list[Stage] | None = None) -> list[Stage]:
+    def _missing_stages(self, stage: Stage, found: list[Stage] | None = None) -> list[Stage]:
+        """Return the stages that must be built for `stage`, dependencies first."""
         found = [] if found is None else found
         if stage not in found and not self._has(stage):
             for needed in stage.needs:
-                self._lacking(needed, found)
+                self._missing_stages(needed, found)
             found.append(stage)
         return found
 
     def _build_stages(self, stages: list[Stage], log_path: Path) -> None:
-        """All at once: the engine takes in a stage's files while it still builds the stages below."""
-        sent = {stage: alone(self.engine, stage) or stage for stage in stages}
+        """Build the stages concurrently, so that the engine receives a stage's files while it builds those below."""
+        submitted = {stage: standalone_stage(self.engine, stage) or stage for stage in stages}
         done: dict[Stage, Future[None]] = {stage: Future() for stage in stages}
 
         def wait_for(needs: Iterable[Stage]) -> None:
@@ -116,24 +116,32 @@ class Builder:
                 # A second run that wants the same stage waits here, and then finds it built.
                 with FileLock(cache_folder() / "stages" / f"{stage.key}.lock"):
                     if not self._has(stage):
-                        self._build_stage(stage, sent[stage], contexts, wait_for, StageLog(log, stage.name))
+                        self._build_stage(stage, submitted[stage], contexts, wait_for, StageLog(log, stage.name))
                 done[stage].set_result(None)
             except BaseException as error:
                 done[stage].set_exception(error)
 
-        with Contexts([*sent.values()]) as contexts, log_path.open("w", encoding="utf-8", buffering=1) as file:
+        with Contexts([*submitted.values()]) as contexts, log_path.open("w", encoding="utf-8", buffering=1) as file:
             log = BuildLog(file)
             for stage in stages:
-                # Not a pool's threads, for which an interrupted run would have to wait.
+                # Daemon threads instead of a pool, so that Ctrl-C does not have to wait for them.
                 Thread(target=work, args=[stage], daemon=True).start()
             wait(done.values())
         for outcome in done.values():
             outcome.result()
 
     def _build_stage(
-        self, stage: Stage, sent: Stage, contexts: Contexts, wait_for: Callable[[Iterable[Stage]], None], log: StageLog
+        self,
+        stage: Stage,
+        submitted: Stage,
+        contexts: Contexts,
+        wait_for: Callable[[Iterable[Stage]], None],
+        log: StageLog,
     ) -> None:
-        """The time that is shown leaves out the waiting for the stages below."""
+        """Build one stage and print its time, not counting the wait for the stages below.
+
+        `submitted` is what the engine builds: the stage itself, or its standalone form, which is then linked.
+        """
         replaced, started = self.engine.inspect(stage.tag), 0.0
 
         def start_after(needs: Iterable[Stage]) -> None:
@@ -142,21 +150,22 @@ class Builder:
             wait_for(needs)
             started = started + time.monotonic() - before if started else time.monotonic()
 
-        context = contexts.stream(sent, lambda: start_after(sent.needs))
+        context = contexts.stream(submitted, lambda: start_after(submitted.needs))
         try:
-            self.engine.build(context, sent.tag, log.write, no_cache=self.no_cache)
+            self.engine.build(context, submitted.tag, log.write, no_cache=self.no_cache)
         except FailedError as error:
-            wait_for(sent.needs)  # Their failure is not this stage's.
-            reason = re.sub(r"cudamatrix-run \d+ ", "", str(error))
-            details = filter(None, [log.excerpt(), reason, log.advice(), f"The full log is {log.path}"])
+            wait_for(submitted.needs)  # Their failure is not this stage's.
+            details = filter(
+                None, [log.excerpt(), without_run_wrapper(str(error)), log.advice(), f"The full log is {log.path}"]
+            )
             raise FailedError("\n".join([f"The stage `{stage.name}` failed.", *details])) from None
-        if sent is not stage:
-            link(self.engine, stage, sent, lambda: start_after(stage.needs))
+        if submitted is not stage:
+            link(self.engine, stage, submitted, lambda: start_after(stage.needs))
         self._fresh.add(stage.tag)
-        self._remove_if_unnamed(replaced)
+        self._remove_if_untagged(replaced)
         note(f"  {stage.name:<24}{time.monotonic() - started:6.1f} s")
 
-    def _remove_if_unnamed(self, replaced: dict[str, Any] | None) -> None:
+    def _remove_if_untagged(self, replaced: dict[str, Any] | None) -> None:
         """Remove an image of ours that has lost its tag, unless someone gave it another."""
         now = self.engine.inspect(replaced["Id"]) if replaced else None
         if now and not now.get("RepoTags") and not now.get("RepoDigests"):

@@ -1,4 +1,4 @@
-"""The image's config, without the dates and container ids that a builder puts in. Its hash is the image id."""
+"""Give an image a reproducible config, without the builder's timestamps and container ids. Its hash is the image id."""
 
 import io
 import json
@@ -15,8 +15,18 @@ from cudamatrix.image.engine import Engine
 from cudamatrix.image.install import EPOCH
 
 _CREATED = datetime.fromtimestamp(EPOCH, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-_KEPT = ("User", "ExposedPorts", "Entrypoint", "Cmd", "Volumes", "WorkingDir", "StopSignal", "Shell", "Healthcheck")
-_DESCRIPTIONS = ("index.json", "manifest.json", "oci-layout", "repositories")
+_KEPT_SETTINGS = (
+    "User",
+    "ExposedPorts",
+    "Entrypoint",
+    "Cmd",
+    "Volumes",
+    "WorkingDir",
+    "StopSignal",
+    "Shell",
+    "Healthcheck",
+)
+_METADATA_FILES = ("index.json", "manifest.json", "oci-layout", "repositories")
 
 
 def labels_of(inspected: dict[str, Any] | None) -> dict[str, str]:
@@ -31,7 +41,7 @@ def layer_names(labels: dict[str, str], count: int) -> list[str]:
 def canonical_config(inspected: dict[str, Any], labels: dict[str, str], variables: dict[str, str]) -> bytes:
     variables = dict(line.partition("=")[::2] for line in inspected["Config"].get("Env") or []) | variables
     labels = {name: value for name, value in labels_of(inspected).items() if name != "io.buildah.version"} | labels
-    settings = {key: inspected["Config"][key] for key in _KEPT if inspected["Config"].get(key)}
+    settings = {key: inspected["Config"][key] for key in _KEPT_SETTINGS if inspected["Config"].get(key)}
     layers = inspected["RootFS"]["Layers"]
     config = {
         "architecture": "amd64",
@@ -45,7 +55,7 @@ def canonical_config(inspected: dict[str, Any], labels: dict[str, str], variable
 
 
 def image_id(engine: Engine, inspected: dict[str, Any]) -> str:
-    """The SHA-256 of one of our images' config. On the containerd store, `Id` is that of a manifest instead."""
+    """Return the image id, the SHA-256 of the config. On the containerd store, the engine's `Id` is a manifest's."""
     if engine.uses_containerd_store and INPUTS_LABEL in labels_of(inspected):
         return "sha256:" + sha256(canonical_config(inspected, {}, {})).hexdigest()
     return str(inspected["Id"])
@@ -65,14 +75,14 @@ def load_with_config(engine: Engine, plan: Plan, tag: str) -> None:
     with tempfile.TemporaryFile(dir=cache_folder()) as archive:
         if engine.loads_known_layers_by_name:
             tarfile.open(fileobj=archive, mode="w").close()
-            files = unsent(inspected["RootFS"]["Layers"])
+            files = placeholder_names(inspected["RootFS"]["Layers"])
         else:
             files = save_layers(engine, plan.last.tag, archive)
         load_as(engine, archive, config, files, tag)
 
 
-def unsent(layers: list[str]) -> list[str]:
-    """File names for layers that the engine has, and that an archive therefore lacks."""
+def placeholder_names(layers: list[str]) -> list[str]:
+    """Return manifest.json file names for layers that the engine already has, and that the archive leaves out."""
     return [f"{layer[7:]}/unsent.tar" for layer in layers]
 
 
@@ -85,10 +95,10 @@ def save_layers(engine: Engine, reference: str, archive: IO[bytes]) -> list[str]
 
 
 def load_as(engine: Engine, archive: IO[bytes], config: bytes, layers: list[str], tag: str) -> None:
-    """Load the archive as another image. It is edited in place, since it may be as large as the image."""
+    """Load a saved archive with a new config, layer list and tag. It is edited in place, as it may be very large."""
     archive.seek(0)
     with tarfile.open(fileobj=archive, mode="r") as tar:
-        stale = [member for member in tar if member.name in _DESCRIPTIONS]
+        stale = [member for member in tar if member.name in _METADATA_FILES]
     for member in stale:
         member.name = f"old-{member.name}"
         archive.seek(member.offset_data - tarfile.BLOCKSIZE)

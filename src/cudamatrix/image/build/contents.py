@@ -1,7 +1,7 @@
-"""A digest of what an image holds, which no engine's way of writing tar files can change.
+"""A digest of an image's files and settings that is the same on every engine.
 
-Engines order a layer's members differently and fill in their headers differently, so one set of inputs has one image
-id for each kind of engine. Its files and settings are the same on all of them.
+Engines order a layer's members differently and fill in their headers differently, so one set of inputs has one image id
+for each kind of engine.
 """
 
 import io
@@ -22,16 +22,16 @@ _NOT_OF_THE_IMAGE = re.compile(r"/(\.dockerenv|dev/.*|etc/(hostname|hosts|mtab|r
 
 
 def contents_digest(engine: Engine, reference: str) -> str:
-    """Of the image's settings and labels, and of each file's path, type, mode, owner, date and content."""
+    """Hash the image's settings and labels, and each file's path, type, mode, owner, mtime and content."""
     inspected = engine.inspect(reference)
     if inspected is None:
         raise FailedError(f"{reference} is no longer in the engine.")
     digest = sha256(json.dumps(json.loads(canonical_config(inspected, {}, {}))["config"]).encode())
     for path, file in sorted(list_layer(io.BufferedReader(_Chunks(engine.export(reference)))).items()):
         if not _NOT_OF_THE_IMAGE.fullmatch(path):
-            # Making a container changes the dates of the folders that the engine adds to.
-            date = None if file["type"] == tarfile.DIRTYPE else file["date"]
-            described = [path, *(file[name] for name in ("type", "mode", "owner", "link", "content")), date]
+            # Making a container changes the mtimes of the folders that the engine adds to.
+            mtime = None if file["type"] == tarfile.DIRTYPE else file["mtime"]
+            described = [path, *(file[name] for name in ("type", "mode", "owner", "link", "content")), mtime]
             digest.update(json.dumps(described, default=bytes.hex).encode())
     return f"sha256:{digest.hexdigest()}"
 

@@ -23,7 +23,10 @@ _MARKER = "cudamatrix-lock.json"
 
 
 def export_context(plan: Plan, folder: Path) -> None:
-    """Write a folder that plain `docker build` builds offline. The Dockerfile comes last, so a cut-off one has none."""
+    """Write a folder that plain `docker build` can build offline.
+
+    The Dockerfile is written last, so that an interrupted export cannot be built.
+    """
     if folder.exists() and (not folder.is_dir() or (any(folder.iterdir()) and not (folder / _MARKER).exists())):
         raise InputError(f"{folder} holds other files. Name a new or empty folder.")
     with holding_cache():
@@ -41,9 +44,9 @@ class _Abandoned(Exception):
 
 
 class Contexts:
-    """Prepares the stages' contexts, in their order, while the engine is busy with the first ones.
+    """Prepares the stages' build contexts in a background thread, while the engine builds the first ones.
 
-    They lie in files without names, so that nothing is left behind if we are killed.
+    They are kept in anonymous temporary files, so that nothing is left behind if the process is killed.
     """
 
     def __init__(self, stages: Sequence[Stage]) -> None:
@@ -61,12 +64,15 @@ class Contexts:
             if not job.cancelled() and job.exception() is None:
                 job.result().close()
 
-    def stream(self, stage: Stage, when_sent: Callable[[], object] = lambda: None) -> Iterator[bytes]:
-        """The Dockerfile comes last, and only once `when_sent` has returned. Until then the engine cannot start."""
+    def stream(self, stage: Stage, before_dockerfile: Callable[[], object] = lambda: None) -> Iterator[bytes]:
+        """Yield the stage's context as a tar stream.
+
+        The Dockerfile comes last, after `before_dockerfile` returns, so the caller controls when the build starts.
+        """
         with self._jobs[stage].result() as spool:
             spool.seek(0)
             yield from iter(lambda: spool.read(_CHUNK), b"")
-        when_sent()
+        before_dockerfile()
         dockerfile = stage.dockerfile().encode()
         padding = bytes(-len(dockerfile) % tarfile.BLOCKSIZE + 2 * tarfile.BLOCKSIZE)
         yield _header("Dockerfile", len(dockerfile)) + dockerfile + padding

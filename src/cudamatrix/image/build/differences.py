@@ -10,12 +10,12 @@ from cudamatrix.files import cache_folder
 from cudamatrix.image.build.config import save_layers
 from cudamatrix.image.engine import Engine
 
-# By path, each property that the layer's digest depends on.
+# For each path in a layer, the properties that the layer's digest depends on.
 Listing = dict[str, dict[str, object]]
 
 
 def differing_files(engine: Engine, first: str, second: str, layers: Collection[int]) -> dict[int, list[str]]:
-    """For each of these layers, lines such as "/src/a.o: content, size"."""
+    """Compare these layers of two images, and return lines such as "/src/a.o: content, size" for each."""
     before, after = _listings(engine, first, layers), _listings(engine, second, layers)
     return {index: compare_listings(before.get(index, {}), after.get(index, {})) for index in layers}
 
@@ -46,7 +46,7 @@ def list_layer(stream: IO[bytes]) -> Listing:
                 "mode": member.mode & 0o7777,
                 "owner": (member.uid, member.gid),
                 "owner's name": (member.uname, member.gname),
-                "date": member.mtime,
+                "mtime": member.mtime,
                 "attributes": member.pax_headers,
             }
     return listing

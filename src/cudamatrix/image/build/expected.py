@@ -1,4 +1,4 @@
-"""What a set of inputs is known to give, recorded beside the lock."""
+"""Read and write expected.json, which records beside the lock the image ids that a set of inputs must give."""
 
 from pathlib import Path
 from typing import Literal
@@ -22,7 +22,7 @@ class RecordedImage(BaseModel):
 
 
 class Expected(BaseModel):
-    """`contents` holds on every engine, and each of `images` on one kind of engine."""
+    """The file expected.json. `contents` is valid on every engine, and each of `images` on one kind of engine."""
 
     version: Literal[1] = 1
     inputs: str
@@ -38,7 +38,7 @@ class Expected(BaseModel):
 
 
 def engine_kind(engine: Engine) -> str:
-    """Such as "docker 20.10 overlay2". Its version and its storage driver decide how it writes a layer."""
+    """Return the engine's version and storage driver, which decide how it writes layers: "docker 20.10 overlay2"."""
     return f"{'.'.join(engine.name.split('.')[:2])} {engine.info.get('Driver')}"
 
 
@@ -78,12 +78,12 @@ def write_expected(plan: Plan, expected: Expected) -> None:
 
 
 def is_as_recorded(engine: Engine, expected: Expected, reference: str, image_id: str) -> bool:
-    """By its id, or else by its contents, since an engine of another kind gives the same files another id."""
+    """Whether the image has a recorded id, or else the recorded contents: other engines give other ids."""
     return image_id in expected.image_ids or contents_digest(engine, reference) == expected.contents
 
 
 def record(engine: Engine, plan: Plan, built: Built) -> None:
-    """Other engines' ids stay, if they are for the same contents."""
+    """Record the built image in expected.json. Ids from other engines are kept if their contents are the same."""
     old, contents = read_expected(plan), contents_digest(engine, built.reference)
     ours = RecordedImage(engine=engine_kind(engine), image_id=built.image_id, layers=[*built.layers])
     others = [image for image in old.images if image.engine != ours.engine] if old and old.contents == contents else []

@@ -30,18 +30,18 @@ class Content(Protocol):
     def packages(self) -> Sequence[Package]: ...
 
     @property
-    def date(self) -> int: ...
+    def mtime(self) -> int: ...
 
     def write(self, archive: LayerArchive) -> None: ...
 
 
 @dataclass(frozen=True)
 class FixedFiles:
-    """A few small files, by their paths in the image."""
+    """An archive of a few small files, given as their contents by their paths in the image."""
 
     files: Mapping[str, bytes]
     packages: tuple[()] = ()
-    date: int = EPOCH
+    mtime: int = EPOCH
 
     @property
     def digest(self) -> str:
@@ -64,7 +64,7 @@ def write_input(source: Input, sink: Sink) -> None:
     if isinstance(source, bytes):
         sink.write(source)
     else:
-        archive = LayerArchive(sink, source.date)
+        archive = LayerArchive(sink, source.mtime)
         source.write(archive)
         archive.close()
 
@@ -81,7 +81,10 @@ def inputs_of(matrix: Matrix, row: Row, lock: Lock) -> dict[str, Input]:
 
 
 def probe_spec(row: Row, lock: Lock) -> dict[str, Any]:
-    """What the probe holds the image to. It gets the answers of our rules, so that it needs no copy of them."""
+    """Return the image's image.json: what the probe expects to find.
+
+    It includes the results of our rules, so that the probe needs no copy of them.
+    """
     facts = package_facts()
     torch = lock.find("torch")
     names = [package.name for package in lock.packages if package.kind != "deb"]

@@ -1,4 +1,4 @@
-"""What `COPY --link` does, for the classic builder: build a layer on nothing, then put it on its parent.
+"""Emulate `COPY --link` for the classic builder: build a layer FROM scratch, then put it on its parent.
 
 A storage driver without a native diff finds a step's layer by walking the whole image, before and after. On top of
 torch that takes far longer than a small layer does. The linked layer is the same, byte for byte.
@@ -10,21 +10,21 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 
 from cudamatrix.files import cache_folder
-from cudamatrix.image.build.config import canonical_config, load_as, require_image, save_layers, unsent
+from cudamatrix.image.build.config import canonical_config, load_as, placeholder_names, require_image, save_layers
 from cudamatrix.image.build.stages import Stage, take_closing_variables
 from cudamatrix.image.engine import Engine
 from cudamatrix.image.install.copies import CopyLayer
 from cudamatrix.lock.layers import CACHED
 
-# Their archives hold no empty folder and no file with an earlier layer's date, which a walk would leave out.
-_STAGES = {"arch", "nvcc", *CACHED, *(f"{name}-caches" for name in CACHED)}
+# Their archives hold no empty folder and no file with an earlier layer's mtime, which a walk would leave out.
+_LINKABLE_STAGES = {"arch", "nvcc", *CACHED, *(f"{name}-caches" for name in CACHED)}
 WALKING_DRIVERS = ("fuse-overlayfs", "vfs", "btrfs", "zfs")
 # Linking moves a layer out of the engine and in again, which past this size costs more than the walk.
 _MAX_DOWNLOAD = 150_000_000
 
 
-def alone(engine: Engine, stage: Stage) -> Stage | None:
-    """The stage without its parent, where linking is the quicker way to the same layer."""
+def standalone_stage(engine: Engine, stage: Stage) -> Stage | None:
+    """Return the stage rewritten to build FROM scratch, or None if linking would be slower or give another layer."""
     instructions = list(stage.instructions)
     take_closing_variables(instructions)
     if (
@@ -35,7 +35,7 @@ def alone(engine: Engine, stage: Stage) -> Stage | None:
         or not instructions[0].startswith(("ADD ", "COPY "))
         or not instructions[0].endswith(" /")
         or stage.packed_size > _MAX_DOWNLOAD
-        or not (stage.name in _STAGES or _copies_to_new_places(engine, stage))
+        or not (stage.name in _LINKABLE_STAGES or _copies_to_new_places(engine, stage))
     ):
         return None
     needs = tuple(needed for needed in stage.needs if stage.copies(needed))
@@ -46,9 +46,10 @@ def alone(engine: Engine, stage: Stage) -> Stage | None:
 
 
 def _copies_to_new_places(engine: Engine, stage: Stage) -> bool:
-    """ADD merges the user's files with what is there and follows links, where a linked layer would replace them.
+    """Whether the row's `copy:` writes only to paths that the parent image lacks, so that linking is safe.
 
-    The parent must be built to be asked, as it is when a source file was edited.
+    ADD merges with existing files and follows symlinks, but a linked layer would replace them. This can be checked only
+    if the parent is already built, as it is after a source file was edited.
     """
     copies = stage.files.get("copy.tar")
     if stage.name != "sources" or not isinstance(copies, CopyLayer) or len(stage.files) > 1:
@@ -61,15 +62,15 @@ def _copies_to_new_places(engine: Engine, stage: Stage) -> bool:
     return all(present.values()) and not any(str(place) in present for place in places)
 
 
-def link(engine: Engine, stage: Stage, built_alone: Stage, wait_for_parent: Callable[[], object]) -> None:
-    """Tag the parent's image, with the top layer of `built_alone` on it, as the stage."""
+def link(engine: Engine, stage: Stage, standalone: Stage, wait_for_parent: Callable[[], object]) -> None:
+    """Put the top layer of `standalone` on the parent's image, and tag the result as the stage."""
     assert stage.parent
-    layer = require_image(engine, built_alone.tag)["RootFS"]["Layers"][-1]
+    layer = require_image(engine, standalone.tag)["RootFS"]["Layers"][-1]
     with tempfile.TemporaryFile(dir=cache_folder()) as saved:
-        file = save_layers(engine, built_alone.tag, saved)[-1]
-        engine.remove(built_alone.tag)
+        file = save_layers(engine, standalone.tag, saved)[-1]
+        engine.remove(standalone.tag)
         wait_for_parent()
         parent = require_image(engine, stage.parent.tag)
         below, variables = parent["RootFS"]["Layers"], take_closing_variables([*stage.instructions])
         config = canonical_config(parent | {"RootFS": {"Layers": [*below, layer]}}, {}, variables)
-        load_as(engine, saved, config, [*unsent(below), file], stage.tag)
+        load_as(engine, saved, config, [*placeholder_names(below), file], stage.tag)

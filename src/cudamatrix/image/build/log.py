@@ -16,8 +16,13 @@ _ADVICE = {
 }
 
 
+def without_run_wrapper(engine_error: str) -> str:
+    """Remove our wrapper script from the command that the engine quotes, so that users see the one they wrote."""
+    return re.sub(r"cudamatrix-run \d+ ", "", engine_error)
+
+
 class BuildLog:
-    """Stages that are built at the same time take turns, each under its heading."""
+    """The file build.log. Concurrent stages share it, and a heading marks each change of stage."""
 
     def __init__(self, file: TextIO) -> None:
         self.path = file.name
@@ -30,7 +35,10 @@ class BuildLog:
 
 
 class StageLog:
-    """Keeps the present step's first errors, which a build tool's own traceback tends to bury, and its last lines."""
+    """One stage's log. For an error message, it keeps the current step's last lines and its first error lines.
+
+    The first errors are kept because a build tool's own traceback tends to push them out of the last lines.
+    """
 
     def __init__(self, log: BuildLog, stage: str) -> None:
         self.path = log.path

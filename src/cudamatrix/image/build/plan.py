@@ -1,4 +1,4 @@
-"""All that is known of an image before it is built."""
+"""The plan of a build: an image's row, lock, Dockerfile and stages, and the digest of its inputs."""
 
 import json
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ class Plan:
 
     @property
     def stages(self) -> list[Stage]:
-        """Every stage that the image needs, each after those that it needs."""
+        """Every stage that the image needs, dependencies first."""
         ordered: dict[Stage, None] = {}
 
         def visit(stage: Stage) -> None:

@@ -1,4 +1,4 @@
-"""What must hold on this host before anything is downloaded."""
+"""Check the engine's platform and the free disk space before anything is downloaded."""
 
 import shutil
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Free disk space: only images and files that we made."""
+"""Free disk space by removing images and cached files that cudamatrix made, and nothing else."""
 
 import re
 import shutil
@@ -37,7 +37,10 @@ def prune_files(pruned: Pruned, *, dry_run: bool) -> None:
 
 
 def prune_images(engine: Engine, pruned: Pruned, *, finished_too: bool, dry_run: bool) -> None:
-    """Stages that are part of a finished image take no space of their own and make its siblings quick, so they stay."""
+    """Remove unused stages and leftovers, and with `finished_too` the finished images as well.
+
+    Stages that are part of a kept image stay: they take no extra space, and speed up builds of similar images.
+    """
     if not dry_run:
         engine.remove_stopped_containers()
     for reference in removable(engine, finished_too=finished_too):
@@ -46,7 +49,7 @@ def prune_images(engine: Engine, pruned: Pruned, *, finished_too: bool, dry_run:
 
 
 def removable(engine: Engine, *, finished_too: bool) -> list[str]:
-    """Tags, and the ids of what a killed or failed build left without a tag."""
+    """Return the tags that prune may remove, and the ids of untagged images left by killed or failed builds."""
     images = {image["Id"]: image for image in engine.images()}
     finished = [
         tag

@@ -40,7 +40,7 @@ def reproduce(engine: Engine, plan: Plan) -> tuple[Built, list[Comparison]]:
         skipped = Comparison("same-as-built", "not-run", "the image was not built here before")
         return rebuilt, [skipped, *_against_the_record(engine, plan, rebuilt)]
 
-    # Under a tag of its own, so that the first image stays the one that the user has.
+    # Rebuild under a temporary tag, so that the user's image stays as it is.
     tag = f"{STAGE_REPOSITORY}:rebuilt-{token_hex(8)}"
     try:
         rebuilt = Builder(engine, no_cache=True).build(plan, tag)

@@ -1,7 +1,7 @@
-"""A Dockerfile as its stages, each named by a digest of all that it depends on.
+"""Split a Dockerfile into stages, each named by a digest of everything that it depends on.
 
-The classic builder wants the whole context before it looks into its cache. So we hand it one stage at a time, with
-that stage's files alone, and skip every stage that the engine already has under its name.
+The classic builder uploads the whole context before it checks its cache. So we give it one stage at a time, with only
+that stage's files, and skip every stage whose tag the engine already has.
 """
 
 import json
@@ -21,7 +21,11 @@ _LITERAL = r'(\w+)="((?:[^\\"$]|\\[\\"$])*)"'
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """`variables` are those of the Dockerfile's closing ENV lines, which go into the config without a build step."""
+    """One stage of a Dockerfile.
+
+    `key` is the digest of its inputs. `variables` come from the Dockerfile's closing ENV lines, and go into the image's
+    config without a build step.
+    """
 
     name: str
     key: str
@@ -44,12 +48,12 @@ class Stage:
 
     @property
     def packed_size(self) -> int:
-        """Of the packages that the stage takes in whole."""
+        """The download size of the packages that the stage installs in full."""
         whole = [file for file in self.files.values() if type(file) is PackageLayer]
         return sum(package.size or 0 for file in whole for package in file.packages)
 
     def dockerfile(self) -> str:
-        """This stage alone, on top of the images of those that it needs."""
+        """Return a Dockerfile for only this stage, which starts from the tags of the stages that it needs."""
         sources = [
             f"FROM {stage.tag} AS {stage.name}"
             for stage in self.needs
@@ -63,7 +67,7 @@ class Stage:
 
 
 def split_stages(dockerfile: str, inputs: Mapping[str, Input]) -> Stage:
-    """The last stage, through which the others are reached."""
+    """Parse a Dockerfile and return its last stage. The others are reached through `needs`."""
     groups: list[list[str]] = []
     for line in _instructions(dockerfile):
         if _keyword(line) == "FROM":
@@ -92,7 +96,10 @@ def split_stages(dockerfile: str, inputs: Mapping[str, Input]) -> Stage:
 
 
 def take_closing_variables(instructions: list[str]) -> dict[str, str]:
-    """Where the storage driver has no native diff, even an ENV makes the engine walk the whole image."""
+    """Remove the trailing ENV lines from `instructions`, and return their variables.
+
+    This saves a build step: without a native diff in the storage driver, even ENV makes the engine scan the image.
+    """
     variables: dict[str, str] = {}
     while len(instructions) > 1 and re.fullmatch(rf"ENV(\s+{_LITERAL})+", instructions[-1]):
         pairs = re.findall(_LITERAL, instructions.pop())

@@ -17,8 +17,8 @@ class Sink(Protocol):
     def write(self, data: bytes, /) -> object: ...
 
 
-def inside(name: str) -> str:
-    """A member's name as a clean relative path. Refuses one that climbs out."""
+def safe_path(name: str) -> str:
+    """Return an archive member's name as a normalised relative path. Raise if it is absolute or escapes with `..`."""
     path = posixpath.normpath(name)
     if path.startswith("/") or path.split("/")[0] == "..":
         raise FailedError(f"The archive member {name!r} would be written outside its folder.")
@@ -26,10 +26,10 @@ def inside(name: str) -> str:
 
 
 class LayerArchive:
-    """Paths are absolute paths in the image. Everything belongs to root, is readable by all and has one date."""
+    """Writes a layer's tar archive. Paths are absolute; all files are root's, world-readable, with one mtime."""
 
-    def __init__(self, sink: Sink, date: int = EPOCH) -> None:
-        self._sink, self._date = sink, date
+    def __init__(self, sink: Sink, mtime: int = EPOCH) -> None:
+        self._sink, self._mtime = sink, mtime
         self._folders = {"", "."}
         self._links: set[str] = set()
 
@@ -51,7 +51,7 @@ class LayerArchive:
         self._header(path, tarfile.SYMTYPE, 0o777, target=target)
 
     def add_folder(self, path: str) -> None:
-        name = inside(path.lstrip("/"))
+        name = safe_path(path.lstrip("/"))
         if name not in self._folders:
             self._header(name, tarfile.DIRTYPE, _FOLDER_MODES.get(name, 0o755))
             self._folders.add(name)
@@ -61,7 +61,7 @@ class LayerArchive:
         if member.issym():
             self.add_link(path, member.linkname)
         elif member.islnk():
-            self.add_link(path, posixpath.relpath(f"/{inside(member.linkname)}", f"/{inside(member.name)}/.."))
+            self.add_link(path, posixpath.relpath(f"/{safe_path(member.linkname)}", f"/{safe_path(member.name)}/.."))
         elif member.isfile() and (stream := tar.extractfile(member)):
             self.add_file(path, stream, member.size, executable=bool(member.mode & 0o111))
 
@@ -69,12 +69,12 @@ class LayerArchive:
         self._sink.write(bytes(2 * tarfile.BLOCKSIZE))
 
     def _header(self, path: str, kind: bytes, mode: int, size: int = 0, target: str = "") -> None:
-        name = inside(path.lstrip("/"))
+        name = safe_path(path.lstrip("/"))
         if kind == tarfile.DIRTYPE and name in self._links:
             raise FailedError(f"An archive writes through the link /{name}, which could lead outside its folder.")
         self.add_folder(posixpath.dirname(name))
         if kind == tarfile.SYMTYPE:
             self._links.add(name)
         info = tarfile.TarInfo(name)
-        info.type, info.mode, info.size, info.linkname, info.mtime = kind, mode, size, target, self._date
+        info.type, info.mode, info.size, info.linkname, info.mtime = kind, mode, size, target, self._mtime
         self._sink.write(info.tobuf(tarfile.GNU_FORMAT, "utf-8", "surrogateescape"))

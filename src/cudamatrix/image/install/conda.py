@@ -43,14 +43,14 @@ def install_conda(file: Path, name: str, python: str, archive: LayerArchive, cud
 
 
 def install_licences(file: Path, name: str, archive: LayerArchive) -> None:
-    """conda leaves these in its cache, but whoever passes an image on must pass them on too."""
+    """Copy the package's licences into the image. conda does not install them, but redistribution requires them."""
     for member_name, tar, member in conda_members(file, info=True):
         if member_name.startswith("info/licenses/") and member.isfile():
             archive.add_member(f"/usr/share/licenses/{name}/{member_name.removeprefix('info/licenses/')}", tar, member)
 
 
 def replace_prefix(data: bytes, placeholder: str, *, binary: bool) -> bytes:
-    """Put our prefix for the one that the package was built with. In a binary, each C string keeps its length."""
+    """Replace the package's build prefix with ours. In a binary, each C string is padded to keep its length."""
     old, new = placeholder.encode(), PREFIX.encode()
     if not binary:
         return data.replace(old, new)

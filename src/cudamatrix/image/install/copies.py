@@ -33,12 +33,12 @@ class CopyLayer:
     folder: Path
     copy: Mapping[str, str]
     packages: tuple[()] = ()
-    date: int = MTIMES["copy"]
+    mtime: int = MTIMES["copy"]
 
     @cached_property
     def digest(self) -> str:
         digest = sha256()
-        self._write(LayerArchive(SimpleNamespace(write=digest.update), self.date))
+        self._write(LayerArchive(SimpleNamespace(write=digest.update), self.mtime))
         return digest.hexdigest()
 
     def write(self, archive: LayerArchive) -> None:

@@ -19,7 +19,7 @@ class CudaHome:
         self._links: dict[str, str] = {}
 
     def note_wheel_file(self, name: str, path: str) -> None:
-        """`name` is relative to site-packages, and `path` is where the file is in the image."""
+        """Link a wheel's file if it is part of CUDA. `name` is relative to site-packages; `path` is in the image."""
         if match := _IN_WHEEL.fullmatch(name):
             if match[1] == "lib":
                 self._note_library(match[2], path)

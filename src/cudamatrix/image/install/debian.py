@@ -1,4 +1,4 @@
-"""The seed of the Debian base: enough of a system for dpkg to run and install the same packages properly."""
+"""Bootstrap the Debian base: unpack enough of a system (the seed) for dpkg to run and install the packages properly."""
 
 import re
 from pathlib import Path
@@ -11,7 +11,7 @@ _NOT_NEEDED = re.compile(r"usr/share/(doc|info|lintian|locale|man)/.*|usr/lib/x8
 
 
 def merged_usr(path: str) -> str:
-    """/bin is a link to /usr/bin, and an archive must not replace it with a folder."""
+    """Map a path under /bin, /lib or /sbin into /usr. Those are symlinks, which an archive must not replace."""
     return f"/usr{path}" if path.split("/")[1] in MERGED else path
 
 

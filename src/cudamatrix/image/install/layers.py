@@ -20,7 +20,7 @@ from cudamatrix.lock.sources.package import Package
 
 @dataclass(frozen=True)
 class PackageLayer:
-    """All that a layer's archive depends on. Two rows that agree in it share the layer."""
+    """The archive for one layer of a lock. Rows for which these fields are equal share the layer."""
 
     KIND = "whole"
 
@@ -43,13 +43,13 @@ class PackageLayer:
         )
 
     @property
-    def date(self) -> int:
+    def mtime(self) -> int:
         return MTIMES[self.name]
 
     @property
     def digest(self) -> str:
         files = [(package.filename, package.sha256) for package in self.packages]
-        inputs = [INSTALLER_VERSION, self.KIND, self.name, self.date, self.python, self.cuda_in_torch, self.gcc, files]
+        inputs = [INSTALLER_VERSION, self.KIND, self.name, self.mtime, self.python, self.cuda_in_torch, self.gcc, files]
         return sha256(json.dumps(inputs).encode()).hexdigest()
 
     def write(self, archive: LayerArchive) -> None:

@@ -36,7 +36,7 @@ def install_compiler_files(file: Path, package: Package, archive: LayerArchive) 
 
 
 def finish_compiler(packages: Sequence[Package], gcc: str | None, archive: LayerArchive) -> None:
-    """`gcc` is the version in the names of Debian's compiler, which has no plain names of its own."""
+    """Add nvcc.profile and links such as gcc and c++. `gcc` is the version in Debian's names, as in gcc-11."""
     kinds = {package.kind for package in packages}
     if kinds & {"deb", "conda"}:
         archive.add_bytes(f"{CUDA_HOME}/bin/nvcc.profile", _PROFILE.encode())

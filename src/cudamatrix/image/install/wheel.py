@@ -10,7 +10,7 @@ from pathlib import Path
 
 from cudamatrix.errors import FailedError
 from cudamatrix.image.install import PREFIX
-from cudamatrix.image.install.archive import LayerArchive, inside
+from cudamatrix.image.install.archive import LayerArchive, safe_path
 from cudamatrix.image.install.cuda_home import CudaHome
 
 SHEBANG = f"#!{PREFIX}/bin/python"
@@ -21,7 +21,7 @@ def site_packages(python: str) -> str:
 
 
 def launcher(name: str, entry_point: str) -> tuple[str, bytes]:
-    """The path and the text of the script for `name = module:function`."""
+    """Return the path and the text of the script for the entry point `name = module:function`."""
     match = re.fullmatch(r"([\w.]+)\s*:\s*(\w+)([\w.]*)\s*(\[.*\])?", entry_point.strip())
     if not match or not re.fullmatch(r"\w[\w.+-]*", name):
         raise FailedError(f"The entry point {name!r} = {entry_point!r} is not valid.")
@@ -35,16 +35,16 @@ def install_wheel(file: Path, python: str, archive: LayerArchive, cuda_home: Cud
         members = sorted((info for info in wheel.infolist() if not info.is_dir()), key=lambda info: info.filename)
         record = next((m.filename for m in members if re.fullmatch(r"[^/]+\.dist-info/RECORD", m.filename)), None)
         if record is None:
-            raise FailedError("It is no wheel: it has no .dist-info/RECORD.")
+            raise FailedError("It is not a wheel: it has no .dist-info/RECORD.")
         metadata = posixpath.dirname(record)
         hashes = {row[0]: row[1:] for row in csv.reader(wheel.read(record).decode().splitlines()) if row}
         installed: dict[str, list[str]] = {}
 
         for member in members:
-            name = inside(member.filename)
+            name = safe_path(member.filename)
             if name == record or "__pycache__/" in name:
                 continue
-            path, is_script = _place(name, site, python, metadata.partition("-")[0])
+            path, is_script = _destination(name, site, python, metadata.partition("-")[0])
             installed[path] = hashes.get(member.filename, ["", ""])
             with wheel.open(member) as stream:
                 if is_script and stream.readline(200).startswith(b"#!python"):
@@ -67,17 +67,17 @@ def install_wheel(file: Path, python: str, archive: LayerArchive, cuda_home: Cud
 
 
 def install_modules(file: Path, python: str, archive: LayerArchive) -> None:
-    """Only the wheel's .py files."""
+    """Install only the wheel's .py files."""
     with zipfile.ZipFile(file) as wheel:
         for member in wheel.infolist():
-            path, _ = _place(inside(member.filename), site_packages(python), python, "")
+            path, _ = _destination(safe_path(member.filename), site_packages(python), python, "")
             if path.endswith(".py") and path.startswith(site_packages(python)):
                 with wheel.open(member) as stream:
                     archive.add_file(path, stream, member.file_size)
 
 
-def _place(name: str, site: str, python: str, project: str) -> tuple[str, bool]:
-    """Where a member goes, and whether it is a script."""
+def _destination(name: str, site: str, python: str, project: str) -> tuple[str, bool]:
+    """Return a wheel member's path in the image, and whether it is a script."""
     match = re.fullmatch(r"[^/]+\.data/(purelib|platlib|scripts|headers|data)/(.+)", name)
     if match is None:
         return f"{site}/{name}", False

@@ -15,7 +15,7 @@ _Model = TypeVar("_Model", bound=BaseModel)
 
 
 class Evidence(BaseModel):
-    """The file evidence.json: all that a catalogue rests on, so that the next one can take it over."""
+    """The file evidence.json: the reports and pushes behind a catalogue, kept so that the next one can reuse them."""
 
     version: Literal[1] = 1
     reports: list[Report]
@@ -23,7 +23,10 @@ class Evidence(BaseModel):
 
 
 def collect(folders: Iterable[Path]) -> Evidence:
-    """From any depth, since CI unpacks each job's results into a folder of its own. Earlier catalogues come first."""
+    """Read every evidence.json, report.json and pushed.json under the folders, earlier catalogues first.
+
+    The search is recursive, because CI unpacks each job's results into a folder of its own.
+    """
     folders = list(folders)
     earlier = list(_read_all(folders, "evidence.json", Evidence))
     return Evidence(

@@ -1,4 +1,4 @@
-"""Judge each image on each GPU, from the reports that hold for its present inputs."""
+"""Work out each image's state on each GPU, from the reports that match its current inputs."""
 
 import shlex
 from collections import defaultdict
@@ -24,7 +24,10 @@ WORDS: dict[State, str] = {
 
 @dataclass(frozen=True)
 class Cell:
-    """`built_for` is whether the GPU is one of the image's own, and `allowed` whether the state rests on `allow:`."""
+    """One image's state on one GPU.
+
+    `built_for` is whether the GPU is in the row's `arch`, and `allowed` whether the state depends on `allow:`.
+    """
 
     state: State
     reason: str
@@ -34,9 +37,12 @@ class Cell:
 
 @dataclass(frozen=True)
 class Entry:
-    """`reports` are the newest from each kind of GPU and from none, oldest first."""
+    """One image's line in the catalogue.
 
-    image: Row
+    `reports` has the newest report from each kind of GPU and the newest made without a GPU, oldest first.
+    """
+
+    row: Row
     cells: dict[int, Cell]
     reports: list[Report]
     pushed: Pushed | None
@@ -47,7 +53,7 @@ class Entry:
 
     @property
     def warnings(self) -> list[str]:
-        """Those of the newest report, but for the accepted findings, which its cells show."""
+        """The newest report's warnings, except those accepted by `allow:`, which the cells show."""
         findings = self.reports[-1].findings if self.reports else []
         warnings = [f for f in findings if f.get("severity") == "warning" and not is_allowed(f)]
         return [f"[{finding.get('cause')}] {finding.get('message')}" for finding in warnings]
@@ -55,11 +61,11 @@ class Entry:
     @property
     def command(self) -> str:
         if self.pushed is None:
-            return f"cudamatrix build {self.image.id}"
+            return f"cudamatrix build {self.row.id}"
         return shlex.join(["docker", "pull", f"{self.pushed.repository}@{self.pushed.digest}"])
 
     def to_json(self) -> dict[str, Any]:
-        return self.image.to_json() | {
+        return self.row.to_json() | {
             "size": self.size,
             "image_id": self.reports[-1].image_id if self.reports else None,
             "digest": self.pushed.digest if self.pushed else None,
@@ -81,7 +87,7 @@ class Grid:
 
 
 def make_grid(matrix: Matrix, inputs: Mapping[str, str], evidence: Evidence) -> Grid:
-    """`inputs` has the digest of each image that has a current lock."""
+    """Build the catalogue's grid. `inputs` maps the id of each row with a current lock to its inputs digest."""
     own = {sm for row in matrix.rows for sm in row.stack.arch}
     gpus = sorted(own | {sm for sm, arch in architectures().items() if not arch.arm})
     reports: dict[str, list[Report]] = defaultdict(list)
@@ -93,7 +99,7 @@ def make_grid(matrix: Matrix, inputs: Mapping[str, str], evidence: Evidence) -> 
     for row in matrix.rows:
         current = [r for r in reports[row.id] if r.inputs == inputs.get(row.id) and r.is_for_row(matrix, row)]
         pushed = next(filter(None, (pushes.get((row.id, report.image_id)) for report in reversed(current))), None)
-        # A `run:` step need not repeat. What ran on another build is no proof for the one that people pull.
+        # A `run:` step may not be reproducible, so a pass on another build proves nothing about the pushed one.
         build = pushed.image_id if pushed else current[-1].image_id if current else None
         newest = {_sm_of(report): report for report in current if report.image_id == build or _failures(report)}
         kept = sorted(newest.values(), key=lambda report: report.date)
@@ -133,7 +139,10 @@ def _passed(state: State, reason: str, report: Report) -> Cell:
 
 
 def _failures(report: Report, sm: int | None = None) -> list[str]:
-    """A GPU check speaks of the GPU that it ran on. One that --require-gpu failed for lack of a GPU is no verdict."""
+    """Describe the report's failed checks that count for the GPU `sm`, or for any GPU if it is None.
+
+    A GPU check counts only for the GPU that it ran on, and not at all if --require-gpu failed it for lack of one.
+    """
     ran_here = _sm_of(report) is not None and sm in (None, _sm_of(report))
     failed = [check for check in report.checks if check.status == "failed" and (check.level == "static" or ran_here)]
     return [f"{check.name}: {' '.join(check.detail.split())[:200]}".removesuffix(": ") for check in failed]

@@ -1,4 +1,4 @@
-"""The grid as one HTML file that asks for nothing else, and as Markdown."""
+"""Render the grid as one self-contained HTML file, or as Markdown."""
 
 import re
 from base64 import b64encode
@@ -37,12 +37,12 @@ def to_html(grid: Grid) -> str:
 
 
 def to_markdown(grid: Grid) -> str:
-    """Only the GPUs that some image is built for, to fit the width of a job summary."""
-    gpus = sorted({sm for entry in grid.entries for sm in entry.image.stack.arch})
+    """Render the grid as Markdown. To fit a job summary, it shows only the GPUs that some image is built for."""
+    gpus = sorted({sm for entry in grid.entries for sm in entry.row.stack.arch})
     head = ["Image", *(f"sm_{sm}" for sm in gpus), "Driver", "Size", "Get it"]
     legend = " · ".join(f"{mark}: {WORDS[state]}" for state, mark in _MARKS.items() if state != "fails")
     lines = ["## CUDA images", "", legend, "", _line(head), "|---" * len(head) + "|"]
-    lines += [_line(_row(entry, gpus)) for entry in grid.entries]
+    lines += [_line(_table_cells(entry, gpus)) for entry in grid.entries]
     lines += _reasons("\\* With accepted findings", grid, lambda cell: cell.allowed)
     lines += _reasons("Failures", grid, lambda cell: cell.built_for and cell.state == "fails")
     text = "\n".join([*lines, ""])
@@ -53,7 +53,7 @@ def to_markdown(grid: Grid) -> str:
 
 def _reasons(heading: str, grid: Grid, is_listed: Callable[[Cell], bool]) -> list[str]:
     items = [
-        f"- `{entry.image.id}` on sm_{sm}: {_code(cell.reason)}"
+        f"- `{entry.row.id}` on sm_{sm}: {_code(cell.reason)}"
         for entry in grid.entries
         for sm, cell in entry.cells.items()
         if is_listed(cell)
@@ -61,11 +61,11 @@ def _reasons(heading: str, grid: Grid, is_listed: Callable[[Cell], bool]) -> lis
     return ["", f"### {heading}", "", *items] if items else []
 
 
-def _row(entry: Entry, gpus: list[int]) -> list[str]:
+def _table_cells(entry: Entry, gpus: list[int]) -> list[str]:
     return [
-        f"`{entry.image.id}`",
+        f"`{entry.row.id}`",
         *(_MARKS[entry.cells[sm].state] + "\\*" * entry.cells[sm].allowed for sm in gpus),
-        str(entry.image.driver or "unknown"),
+        str(entry.row.driver or "unknown"),
         size(entry.size) if entry.size else "",
         _code(entry.command).replace("|", r"\|"),
     ]

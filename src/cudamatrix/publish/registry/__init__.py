@@ -1,1 +1,1 @@
-"""Prebuilt images: publishing them in a registry, fetching them, and taking them to hosts without Docker."""
+"""Push images to a container registry, and pull them from it."""

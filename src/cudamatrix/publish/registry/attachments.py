@@ -14,17 +14,19 @@ _ATTEMPTS = 3
 
 
 @dataclass(frozen=True)
-class Kind:
+class AttachmentKind:
     media_type: str
     filename: str
 
 
-REPORT = Kind("application/vnd.cudamatrix.report.v1+json", "report.json")
-SBOM = Kind("application/vnd.cyclonedx+json", "sbom.cdx.json")
+REPORT = AttachmentKind("application/vnd.cudamatrix.report.v1+json", "report.json")
+SBOM = AttachmentKind("application/vnd.cyclonedx+json", "sbom.cdx.json")
 
 
-def attach(client: RegistryClient, subject: Descriptor, kind: Kind, data: bytes, created: str | None = None) -> str:
-    """Returns the attachment's digest. Attaching the same file again changes nothing."""
+def attach(
+    client: RegistryClient, subject: Descriptor, kind: AttachmentKind, data: bytes, created: str | None = None
+) -> str:
+    """Attach a file to the image `subject`, and return the attachment's digest. Attaching it again changes nothing."""
     annotations = {_CREATED: created} if created else None
     manifest = Manifest(
         schema_version=2,
@@ -43,8 +45,8 @@ def attach(client: RegistryClient, subject: Descriptor, kind: Kind, data: bytes,
     return entry.digest
 
 
-def attached(client: RegistryClient, subject: Descriptor, kind: Kind, limit: int = 1) -> list[bytes]:
-    """The newest files of this kind, newest first."""
+def attached(client: RegistryClient, subject: Descriptor, kind: AttachmentKind, limit: int = 1) -> list[bytes]:
+    """Return the contents of the newest `limit` attachments of this kind, newest first."""
     entries = (_referrers(client, subject) or _index(client, subject)).manifests
     wanted = [entry for entry in entries or () if entry.artifact_type == kind.media_type]
     wanted.sort(key=lambda entry: (entry.annotations or {}).get(_CREATED, ""))
@@ -53,17 +55,18 @@ def attached(client: RegistryClient, subject: Descriptor, kind: Kind, limit: int
 
 
 def _referrers(client: RegistryClient, subject: Descriptor) -> Manifest | None:
-    # Without this API a registry should answer 404, but a gateway before it may refuse a path that it does not know.
+    """List the attachments through the referrers API. None if the registry lacks that API or lists nothing."""
+    # Without this API a registry should response 404, but a gateway before it may refuse a path that it does not know.
     with suppress(FailedError, DeniedError):
-        answer = client.connection.request("GET", f"referrers/{subject.digest}", headers={"Accept": INDEX})
-        if answer.status != 404:
-            listed = client.parse(Manifest, answer.body, "The list of attachments")
+        response = client.connection.request("GET", f"referrers/{subject.digest}", headers={"Accept": INDEX})
+        if response.status != 404:
+            listed = client.parse(Manifest, response.body, "The list of attachments")
             return listed if listed.manifests else None
     return None
 
 
 def _index_tag(subject: Descriptor) -> str:
-    """Where a registry has no referrers API, clients keep the list themselves, as an index under this tag."""
+    """Return the tag of the index that lists attachments on registries without the referrers API."""
     return subject.digest.replace(":", "-")
 
 
@@ -78,7 +81,10 @@ def _index(client: RegistryClient, subject: Descriptor) -> Manifest:
 
 
 def _add_to_index(client: RegistryClient, subject: Descriptor, entry: Descriptor) -> None:
-    """Registries cannot compare and swap, so read it back: another push may have written over ours."""
+    """Add an attachment to the fallback index.
+
+    Registries have no compare-and-swap, so the index is read back in case another push overwrote it.
+    """
     for attempt in range(_ATTEMPTS + 1):
         index = _index(client, subject)
         if any(listed.digest == entry.digest for listed in index.manifests or ()):

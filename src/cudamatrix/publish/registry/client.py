@@ -1,4 +1,4 @@
-"""Manifests and small blobs in a repository, each checked against its digest. The engine moves the layers."""
+"""Read and write a registry's manifests and small blobs, checking their digests. The engine transfers the layers."""
 
 import re
 from dataclasses import dataclass, field
@@ -39,7 +39,7 @@ class Descriptor(_Document):
 
 
 class Manifest(_Document):
-    """That of an image or an artifact; or, with `manifests`, an index."""
+    """The OCI manifest of an image or an artifact. With `manifests` set, it is an index."""
 
     schema_version: int
     media_type: str | None = None
@@ -60,7 +60,9 @@ class _Config(BaseModel):
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredManifest:
+    """A manifest as the registry holds it: its descriptor, its parsed form and its exact bytes."""
+
     descriptor: Descriptor
     manifest: Manifest
     data: bytes = field(repr=False)
@@ -68,9 +70,9 @@ class Stored:
 
 @dataclass(frozen=True)
 class RemoteImage:
-    """What a tag named at one moment. The digest fixes the image id, and that fixes the labels and the layers."""
+    """An image in a registry, as a tag or digest resolved when it was looked up."""
 
-    stored: Stored
+    stored: StoredManifest
     image_id: str
     labels: dict[str, str]
     download_size: int
@@ -107,39 +109,39 @@ class RegistryClient:
         labels = (settings and settings.labels) or {}
         return RemoteImage(named, config.digest, labels, sum(layer.size for layer in layers))
 
-    def manifest(self, reference: str) -> Stored | None:
-        answer = self.connection.request("GET", f"manifests/{reference}", headers=_ACCEPT)
-        if answer.status == 404:
+    def manifest(self, reference: str) -> StoredManifest | None:
+        response = self.connection.request("GET", f"manifests/{reference}", headers=_ACCEPT)
+        if response.status == 404:
             return None
         if ":" in reference:
-            self._require_digest(answer.body, reference)
-        manifest = self.parse(Manifest, answer.body, f"The manifest of {reference}")
+            self._require_digest(response.body, reference)
+        manifest = self.parse(Manifest, response.body, f"The manifest of {reference}")
         media_type = manifest.media_type or (MANIFEST if manifest.manifests is None else INDEX)
-        return Stored(Descriptor.of(media_type, answer.body), manifest, answer.body)
+        return StoredManifest(Descriptor.of(media_type, response.body), manifest, response.body)
 
     def blob(self, digest: str) -> bytes:
-        answer = self.connection.request("GET", f"blobs/{digest}")
-        if answer.status == 404:
+        response = self.connection.request("GET", f"blobs/{digest}")
+        if response.status == 404:
             raise FailedError(f"{self.repository} has lost {digest}, which one of its manifests names.")
-        self._require_digest(answer.body, digest)
-        return answer.body
+        self._require_digest(response.body, digest)
+        return response.body
 
     def put_manifest(self, reference: str, media_type: str, data: bytes) -> bool:
-        """Returns whether the registry itself listed it as a referrer of its subject."""
+        """Upload a manifest. Return whether the registry listed it as a referrer of its subject."""
         headers = {"Content-Type": media_type}
-        answer = self.connection.request("PUT", f"manifests/{reference}", headers=headers, data=data)
-        return "OCI-Subject" in answer.headers
+        response = self.connection.request("PUT", f"manifests/{reference}", headers=headers, data=data)
+        return "OCI-Subject" in response.headers
 
     def put_blob(self, data: bytes) -> None:
         digest = digest_of(data)
         if self.connection.request("HEAD", f"blobs/{digest}").status != 404:
             return
-        place = self.connection.request("POST", "blobs/uploads/").headers.get("Location", "")
-        if not re.fullmatch(r"(https?://[\w.:-]+)?/[!-~]*", place):
-            raise FailedError(f"{self.repository.host} gave no address to upload to.")
+        location = self.connection.request("POST", "blobs/uploads/").headers.get("Location", "")
+        if not re.fullmatch(r"(https?://[\w.:-]+)?/[!-~]*", location):
+            raise FailedError(f"{self.repository.host} gave no URL to upload to.")
         headers = {"Content-Type": "application/octet-stream"}
         self.connection.request(
-            "PUT", f"{place}{'&' if '?' in place else '?'}digest={digest}", headers=headers, data=data
+            "PUT", f"{location}{'&' if '?' in location else '?'}digest={digest}", headers=headers, data=data
         )
 
     def parse(self, model: type[_Model], data: bytes, what: str) -> _Model:

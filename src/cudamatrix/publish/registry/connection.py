@@ -1,4 +1,4 @@
-"""HTTP with one registry: the scheme, logging in, and errors that carry no secret."""
+"""HTTP requests to one registry: choosing HTTP or HTTPS, logging in, and keeping secrets out of errors."""
 
 import re
 import ssl
@@ -17,7 +17,7 @@ from requests.adapters import HTTPAdapter, Retry
 from urllib3.exceptions import InsecureRequestWarning
 
 from cudamatrix.errors import CudamatrixError, FailedError, HostError
-from cudamatrix.publish.registry.login import Login, trusted_authorities
+from cudamatrix.publish.registry.login import Login, tls_context
 from cudamatrix.publish.registry.repository import DOCKER_HUB, Repository
 
 MAX_BYTES = 16 << 20
@@ -35,11 +35,11 @@ _RETRY = Retry(
 
 
 class DeniedError(HostError):
-    """The login is missing or wrong, or its account lacks the right."""
+    """The login is missing or wrong, or its account lacks permission."""
 
 
 @dataclass(frozen=True)
-class Answer:
+class Response:
     status: int
     headers: Mapping[str, str]
     body: bytes = field(repr=False)
@@ -50,13 +50,13 @@ class _Token(BaseModel):
     access_token: str = ""
 
 
-class _Fault(BaseModel):
+class _RegistryError(BaseModel):
     code: str = ""
     message: str = ""
 
 
-class _Faults(BaseModel):
-    errors: list[_Fault]
+class _RegistryErrors(BaseModel):
+    errors: list[_RegistryError]
 
 
 class _Adapter(HTTPAdapter):
@@ -83,9 +83,9 @@ class Connection:
         self._authorization = ""
         self._secrets = login.secrets
         self._session = requests.Session()
-        self._session.trust_env = not repository.is_loopback  # Docker takes no proxy to loopback.
+        self._session.trust_env = not repository.is_loopback  # Docker uses no proxy for loopback.
         for scheme in ("http://", "https://"):
-            self._session.mount(scheme, _Adapter(None if insecure else trusted_authorities(repository.host)))
+            self._session.mount(scheme, _Adapter(None if insecure else tls_context(repository.host)))
 
     @cached_property
     def origin(self) -> str:
@@ -100,20 +100,23 @@ class Connection:
 
     def request(
         self, method: str, path: str, *, headers: Mapping[str, str] | None = None, data: bytes | None = None
-    ) -> Answer:
-        """`path` is relative to the repository, or an address that the registry gave. Only a GET or HEAD may be 404."""
+    ) -> Response:
+        """Send a request, logging in if the registry asks. Raise on any error status but a 404 to GET or HEAD.
+
+        `path` is relative to the repository, or a URL that the registry gave.
+        """
         url = urljoin(f"{self.origin}/v2/{self.repository.path}/", path)
-        ours = _origin_of(url) == _origin_of(self.origin)
-        answer = self._send(method, url, self._authorization if ours else "", headers=headers, data=data)
-        if answer.status == 401 and ours:  # The first request, or a token that ran out during a long upload.
-            self._authorization = self._answer_challenge(answer.headers.get("WWW-Authenticate", ""))
-            answer = self._send(method, url, self._authorization, headers=headers, data=data)
-        if answer.status < 300 or (answer.status == 404 and method in ("GET", "HEAD")):
-            return answer
-        raise self._refusal(answer)
+        same_origin = _origin_of(url) == _origin_of(self.origin)
+        response = self._send(method, url, self._authorization if same_origin else "", headers=headers, data=data)
+        if response.status == 401 and same_origin:  # The first request, or a token that ran out during a long upload.
+            self._authorization = self._answer_challenge(response.headers.get("WWW-Authenticate", ""))
+            response = self._send(method, url, self._authorization, headers=headers, data=data)
+        if response.status < 300 or (response.status == 404 and method in ("GET", "HEAD")):
+            return response
+        raise self._error_for(response)
 
     def without_secrets(self, text: str) -> str:
-        """For the words of the registry and the engine, which may repeat a header or a signed address."""
+        """Redact credentials and URL queries, which an error from the registry or the engine may repeat."""
         for secret in sorted(self._secrets, key=len, reverse=True):
             text = text.replace(secret, "***")
         return re.sub(r"(https?://[^\s?\"]{1,2000})\?[^\s\"]*", r"\1", text)
@@ -127,22 +130,22 @@ class Connection:
         fields = {name.lower(): value.strip('"') for name, _, value in pairs}
         realm, query = fields.get("realm", ""), {"service": fields.get("service", ""), "scope": self._scope}
         if not realm.startswith(("https://", "http://") if self._insecure else "https://"):
-            raise FailedError(f"{self.repository.host} asks for a login at an address without TLS. None was sent.")
+            raise FailedError(f"{self.repository.host} asks for a login at a URL without TLS. None was sent.")
         if self.login.identity_token:
             grant = {"grant_type": "refresh_token", "refresh_token": self.login.identity_token}
-            answer = self._send("POST", realm, data=query | grant | {"client_id": "cudamatrix"})
+            response = self._send("POST", realm, data=query | grant | {"client_id": "cudamatrix"})
         else:
-            answer = self._send("GET", realm, basic, params=query)
-        if answer.status != 200:
-            raise self._refusal(answer)
+            response = self._send("GET", realm, basic, params=query)
+        if response.status != 200:
+            raise self._error_for(response)
         with suppress(ValidationError):
-            granted = _Token.model_validate_json(answer.body)
+            granted = _Token.model_validate_json(response.body)
             if re.fullmatch("[!-~]+", token := granted.token or granted.access_token):
                 self._secrets.add(token)
                 return f"Bearer {token}"
         raise FailedError(f"The login service of {self.repository.host} answered without a token.")
 
-    def _send(self, method: str, url: str, authorization: str = "", **options: Any) -> Answer:
+    def _send(self, method: str, url: str, authorization: str = "", **options: Any) -> Response:
         def authorize(request: requests.PreparedRequest) -> requests.PreparedRequest:
             # As a hook, since requests would let ~/.netrc win over a header. A redirect to another host drops it.
             request.headers.update({"Authorization": authorization} if authorization else {})
@@ -152,15 +155,15 @@ class Connection:
         try:
             with (
                 warnings.catch_warnings(action="ignore", category=InsecureRequestWarning),
-                self._session.request(method, url, **options) as response,
+                self._session.request(method, url, **options) as raw,
             ):
                 body = bytearray()
-                for chunk in response.iter_content(1 << 16):
+                for chunk in raw.iter_content(1 << 16):
                     body += chunk
                     if len(body) > MAX_BYTES:
                         limit = f"the limit of {MAX_BYTES >> 20} MiB"
-                        raise FailedError(f"An answer of {self.repository.host} is larger than {limit}.")
-                return Answer(response.status_code, response.headers, bytes(body))
+                        raise FailedError(f"A response from {self.repository.host} is larger than {limit}.")
+                return Response(raw.status_code, raw.headers, bytes(body))
         except requests.RequestException as error:
             raise self._unreachable(error) from None
 
@@ -168,27 +171,29 @@ class Connection:
         host = self.repository.host
         advice = "Check its name and port, and that it is running."
         if isinstance(error, requests.exceptions.SSLError):
-            advice = f"Put its authority in /etc/docker/certs.d/{host}/ca.crt, or list it in `insecure-registries`."
+            advice = (
+                f"Put its CA certificate in /etc/docker/certs.d/{host}/ca.crt, or list it in `insecure-registries`."
+            )
         while cause := error.__cause__ or error.__context__:
             error = cause
         reason = self.without_secrets(str(getattr(error, "strerror", None) or error))[:300]
         return HostError(f"The registry {host} cannot be reached: {reason}. {advice}")
 
-    def _refusal(self, answer: Answer) -> CudamatrixError:
-        host, reason = self.repository.host, f"HTTP {answer.status}"
+    def _error_for(self, response: Response) -> CudamatrixError:
+        host, reason = self.repository.host, f"HTTP {response.status}"
         with suppress(ValidationError, IndexError):
-            fault = _Faults.model_validate_json(answer.body).errors[0]
-            reason += ", " + self.without_secrets(fault.message or fault.code)[:300]
-        if answer.status in (401, 403) and self.login:
+            first = _RegistryErrors.model_validate_json(response.body).errors[0]
+            reason += ", " + self.without_secrets(first.message or first.code)[:300]
+        if response.status in (401, 403) and self.login:
             return DeniedError(
                 f"{host} refused the stored login for {self.repository.path} ({reason}). "
                 f"Check the name and the account's rights, or run `docker login {host}` again."
             )
-        if answer.status in (401, 403):
+        if response.status in (401, 403):
             return DeniedError(
                 f"{host} wants a login for {self.repository.path} ({reason}), and Docker has none stored. "
                 f"Check the name, and run `docker login {host}`."
             )
-        if answer.status == 429 or answer.status >= 500:
+        if response.status == 429 or response.status >= 500:
             return HostError(f"The registry {host} is busy or failing ({reason}). Try again later.")
         return FailedError(f"The registry {host} refused a request for {self.repository.path} ({reason}).")

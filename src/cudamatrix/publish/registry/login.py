@@ -1,4 +1,4 @@
-"""What `docker login` stored for a registry, and how Docker reaches it. We store nothing ourselves."""
+"""Read Docker's credentials and TLS settings for a registry. cudamatrix stores none of its own."""
 
 import ssl
 from base64 import b64encode
@@ -39,11 +39,11 @@ class Login:
 
 
 def stored_login(host: str) -> Login:
-    """From Docker's config.json, or the credential helper that it names."""
+    """Read the login for a host from Docker's config.json, or from the credential helper that it names."""
     try:
         entry = auth.load_config().resolve_authconfig(host) or {}
     except (DockerException, ValueError, TypeError, AttributeError, KeyError):
-        # The library's own words may quote the entry, or what the helper printed.
+        # Leave out the library's error, which may quote the credentials.
         raise HostError(
             f"Docker's login for {host} cannot be read: its config.json has a damaged entry, "
             f"or names a credential helper that is missing or fails. `docker login {host}` shows which."
@@ -53,15 +53,15 @@ def stored_login(host: str) -> Login:
 
 
 def is_insecure(repository: Repository, engine_info: Mapping[str, Any]) -> bool:
-    """Whether Docker does without TLS there: on loopback, and for the engine's `insecure-registries`."""
+    """Whether Docker skips TLS verification for this registry: on loopback, or if in `insecure-registries`."""
     config = engine_info.get("RegistryConfig") or {}
     listed = (config.get("IndexConfigs") or {}).get(repository.host) or {}
     networks = config.get("InsecureRegistryCIDRs") or ()
     return repository.is_loopback or listed.get("Secure") is False or any(map(repository.is_in, networks))
 
 
-def trusted_authorities(host: str) -> ssl.SSLContext:
-    """The system's, and those that Docker was given for this registry."""
+def tls_context(host: str) -> ssl.SSLContext:
+    """Return a TLS context that trusts the system's CAs, and those in Docker's certs.d for this registry."""
     context = ssl.create_default_context()
     for path in sorted((CERTIFICATES / host).glob("*.crt")):
         try:

@@ -1,4 +1,4 @@
-"""Show the engine's transfer of layers."""
+"""A progress bar for the engine's pushes and pulls."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from cudamatrix.console import note
 
 @contextmanager
 def transfer(total: int) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """Yields a function that takes the engine's events. On a terminal, they move a bar."""
+    """Yield a callback for the engine's progress events. On a terminal, it updates a progress bar."""
     done: dict[str, int] = {}
     retried: set[str] = set()
     with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:

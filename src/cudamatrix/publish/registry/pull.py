@@ -1,4 +1,4 @@
-"""Find an image in a registry, judge it before any layer is downloaded, and fetch it by digest."""
+"""Find an image in a registry, check it before any layer is downloaded, and pull it by digest."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -26,7 +26,11 @@ Match = Literal["expected", "same-inputs", "other-inputs", "no-lock"]
 
 @dataclass(frozen=True)
 class Found:
-    """With `unproved`, the image claims our inputs under an id that is not recorded, so its contents must decide."""
+    """An image found in the registry, and how it matches the local inputs.
+
+    `unproved` is set if its label claims our inputs but its id is not recorded. Its contents must then be compared with
+    that record after the pull.
+    """
 
     reference: str
     remote: RemoteImage
@@ -37,7 +41,11 @@ class Found:
 def find(
     client: RegistryClient, row: Row, plan: Plan | None, tag: str | None = None, *, can_read: bool = True
 ) -> Found:
-    """`plan` is None where the row has no current lock. `can_read` says that we will have the image to look into."""
+    """Look up the row's image in the registry, and compare it with the local inputs and recorded ids.
+
+    `plan` is None if the row has no current lock. `can_read` says that the image will be in the engine, where its
+    contents can be checked.
+    """
     expected = read_expected(plan) if plan else None
     known = expected.image_ids if expected else []
     name = tag or row.id
@@ -71,12 +79,12 @@ def find(
     raise FailedError(
         f"{name} in {client.repository} is the image {remote.image_id}, but {expected_path(plan)} has "
         f"{', '.join(known)} for the inputs that it claims. The tag was moved, the build did not repeat, or the "
-        f"publisher's kind of engine is not recorded (`cudamatrix build --record`). {_way_out(row, pinned)}"
+        f"publisher's kind of engine is not recorded (`cudamatrix build --record`). {_remedy(row, pinned)}"
     )
 
 
 def reports_of(client: RegistryClient, remote: RemoteImage) -> list[Report]:
-    """The newest attached report from each kind of GPU, and from none. They are the publisher's word, unsigned."""
+    """Return the newest attached report for each GPU model, and for no GPU. Reports are not signed."""
     newest: dict[str, Report] = {}
     for data in attached(client, remote.stored.descriptor, REPORT, MAX_REPORTS):
         with suppress(ValidationError):  # One of a later format.
@@ -87,7 +95,7 @@ def reports_of(client: RegistryClient, remote: RemoteImage) -> list[Report]:
 
 
 def download(engine: Engine, client: RegistryClient, row: Row, found: Found) -> None:
-    """Leave the image under its local tag, as `build` would."""
+    """Pull the image, check it, and give it the local tag that `build` would."""
     wanted = found.remote.image_id
     before = engine.inspect(row.tag)
     if before and image_id(engine, before) == wanted:
@@ -114,12 +122,12 @@ def _require_row(client: RegistryClient, name: str, remote: RemoteImage, row: Ro
     if holds != row.id:
         other = f"the image {holds[:200]}" if holds else "an image that cudamatrix did not build"
         raise FailedError(
-            f"{name} in {client.repository} is not {row.id}: the tag was moved to {other}. " + _way_out(row, pinned)
+            f"{name} in {client.repository} is not {row.id}: the tag was moved to {other}. " + _remedy(row, pinned)
         )
 
 
 def _recorded_tag(client: RegistryClient, row: Row, known: list[str]) -> str | None:
-    """The immutable tag of a recorded image that the registry really has."""
+    """Return the immutable tag of the first recorded image id that the registry has, if any."""
     for recorded in known:
         with suppress(FailedError):
             tag = immutable_tag(row.id, recorded)
@@ -133,11 +141,11 @@ def _require_contents(engine: Engine, row: Row, found: Found, reference: str) ->
         engine.remove(found.reference)
         raise FailedError(
             f"{found.reference} claims your inputs, but has neither a recorded id nor the recorded contents. "
-            f"The tag was moved, or the build did not repeat. {_way_out(row, None)}"
+            f"The tag was moved, or the build did not repeat. {_remedy(row, None)}"
         )
 
 
-def _way_out(row: Row, pinned: str | None) -> str:
+def _remedy(row: Row, pinned: str | None) -> str:
     if pinned:
         return f"Nothing was pulled. The expected image is still there: add `--tag {pinned}`."
     return f"Nothing was pulled. `cudamatrix build {row.id}` makes the image here."

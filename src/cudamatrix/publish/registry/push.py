@@ -1,4 +1,7 @@
-"""Publish a verified image. The moving tag moves last, so it never names half an image or one without its report."""
+"""Push a verified image, with its SBOM and report.
+
+The moving tag is updated last, so it never points to a partial image or to one without its report.
+"""
 
 from typing import Literal
 
@@ -21,7 +24,7 @@ from cudamatrix.verify.report import Report, read_report, report_path
 
 
 class Pushed(BaseModel):
-    """The file pushed.json. `tags` are the moving one, then the immutable one."""
+    """The file pushed.json. `tags` holds the moving tag, then the immutable tag."""
 
     version: Literal[1] = 1
     id: str
@@ -41,7 +44,7 @@ def push(engine: Engine, client: RegistryClient, plan: Plan) -> Pushed:
 
     note(f"{built.id}: pushing to {client.repository}")
     # Another engine may compress the same layers to another digest, so an image that is there is not sent again.
-    remote = _already_there(client, tag) or _upload(engine, client, built, tag)
+    remote = _existing_image(client, tag) or _upload(engine, client, built, tag)
     if remote.image_id != built.image_id:
         raise FailedError(
             f"{client.repository}:{tag} should be the image {built.image_id}, and is {remote.image_id}. "
@@ -71,16 +74,16 @@ def _passed_report(plan: Plan, built: Built) -> Report:
     path = report_path(plan.matrix, plan.row)
     report = read_report(path) if path.exists() else None
     if report is None:
-        fault = "it has not been verified"
+        reason = "it has not been verified"
     elif report.image_id != built.image_id:
-        fault = f"its report is of another build, {report.image_id}"
+        reason = f"its report is of another build, {report.image_id}"
     elif not report.is_for_row(plan.matrix, plan.row):
-        fault = "its tests or its `allow:` have changed since it was verified"
+        reason = "its tests or its `allow:` have changed since it was verified"
     elif report.status != "passed":
-        fault = f"it failed verification ({report.summary()})"
+        reason = f"it failed verification ({report.summary()})"
     else:
         return report
-    raise FailedError(f"{built.id} is not pushed, because {fault}. Run `cudamatrix verify {built.id}`.")
+    raise FailedError(f"{built.id} is not pushed, because {reason}. Run `cudamatrix verify {built.id}`.")
 
 
 def _require_expected(engine: Engine, plan: Plan, built: Built) -> None:
@@ -93,7 +96,7 @@ def _require_expected(engine: Engine, plan: Plan, built: Built) -> None:
         )
 
 
-def _already_there(client: RegistryClient, tag: str) -> RemoteImage | None:
+def _existing_image(client: RegistryClient, tag: str) -> RemoteImage | None:
     try:
         return client.image(tag)
     except DeniedError:

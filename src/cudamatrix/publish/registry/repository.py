@@ -1,4 +1,4 @@
-"""The place that images are pushed to, and their tags there."""
+"""Parse the name of a registry repository, and form the tags of images in it."""
 
 import ipaddress
 import re
@@ -62,7 +62,10 @@ class Repository:
 
 
 def immutable_tag(name: str, image_id: str) -> str:
-    """The moving tag is the bare name. This one names the content, so it never has a reason to move."""
+    """Return the tag that names one build for good: the row's id and the start of the image id.
+
+    The row's id by itself is the moving tag, which follows the latest push.
+    """
     return f"{name[: MAX_TAG - 13]}-{image_id.removeprefix('sha256:')[:12]}"
 
 

@@ -1,4 +1,4 @@
-"""One file, read into all that the audit needs from it."""
+"""Read what the audit needs from one binary: its GPU code and its dynamic section."""
 
 import posixpath
 import re
@@ -20,7 +20,7 @@ _BINARY_NAME = re.compile(r"\.(so(\.\d+)*|cubin|fatbin)$")
 
 @dataclass(eq=False)
 class Binary:
-    """`bare` is a cubin or fatbin outside any library. `problem` is why the file could not be read."""
+    """One parsed file. `bare` means a cubin or fatbin outside any library; `problem` is why it could not be read."""
 
     path: str
     units: tuple[Unit, ...] = ()
@@ -39,12 +39,12 @@ class Binary:
 
     @property
     def is_private(self) -> bool:
-        """A wheel's own copy has a hash in its name, so that nothing else finds it."""
+        """Whether this is a wheel's private copy of a library, renamed with a hash so that nothing else loads it."""
         return unhashed(self.name) != self.name
 
 
 def is_loaded_code(path: str, head: bytes) -> bool:
-    """Whether a file met in a folder or an archive counts. Object files and static archives are never loaded."""
+    """Whether a file is code that can be loaded at run time, unlike object files and static archives."""
     if head.startswith(elf.MAGIC_64) and len(head) == HEAD:
         kind, machine = int.from_bytes(head[16:18], "little"), int.from_bytes(head[18:20], "little")
         if kind == elf.ET_REL:
@@ -53,7 +53,7 @@ def is_loaded_code(path: str, head: bytes) -> bool:
             return True
     if head.startswith(fatbin.MAGIC[:4]):
         return True
-    # Text under such a name is a linker script or a manual page. Anything else is a library that came to harm.
+    # Text under such a name is a linker script or a manual page. Anything else is a damaged library.
     damaged = elf.MAGIC.startswith(head[:4]) or b"\0" in head or head.startswith(b"version https://git-lfs")
     return damaged and bool(_BINARY_NAME.search(path))
 

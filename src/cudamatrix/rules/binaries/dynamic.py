@@ -12,7 +12,7 @@ from cudamatrix.rules.binaries.elf import SHT_NOBITS, Elf, rows_of, string_at
 from cudamatrix.rules.binaries.window import UnreadableError, Window
 
 MAX_LIST = 4096
-# Of needed libraries, and of folders in a search path.
+# The limit on needed libraries, and on folders in a search path.
 MAX_NEEDED = 512
 
 _DYNAMIC, _DYNSYM, _VERDEF, _VERNEED, _VERSYM = 6, 11, 0x6FFFFFFD, 0x6FFFFFFE, 0x6FFFFFFF
@@ -28,7 +28,10 @@ _GLOBAL, _WEAK_VERSION = 1, 2
 
 @dataclass(frozen=True)
 class Dynamic:
-    """`defined` and `required` map a version's index to its name, and to its library and name."""
+    """A binary's dynamic section.
+
+    `defined` maps a symbol version's index to its name, and `required` maps it to its library and name.
+    """
 
     soname: str | None
     needed: tuple[str, ...]
@@ -40,7 +43,7 @@ class Dynamic:
     tables: tuple[Window, ...]
 
     def imports(self) -> Iterator[tuple[bytes, tuple[str, str] | None]]:
-        """The symbols that it cannot do without, each with the library and version that it asks for."""
+        """Yield each undefined symbol that is not weak, with the library and version that it asks for."""
         return ((name, self.required.get(index)) for name, index in self._symbols(defined=False))
 
     def exports(self) -> Iterator[tuple[bytes, str | None]]:
@@ -60,7 +63,11 @@ class Dynamic:
 
 
 def read_dynamic(elf: Elf, spool: IO[bytes]) -> Dynamic | None:
-    """The symbol tables are copied to `spool`: an image streams past once, and few of its tables are ever needed."""
+    """Read the dynamic section, or return None if there is none.
+
+    The symbol tables are copied to `spool` and parsed on demand: an image is streamed only once, and few of its tables
+    are ever needed.
+    """
     section = elf.of_type(_DYNAMIC)
     if section is None:
         return None
@@ -122,7 +129,7 @@ def _versions(elf: Elf) -> tuple[dict[int, int], dict[int, tuple[int, int]]]:
 
 
 def _fingerprint(elf: Elf) -> int:
-    """Equal for two copies of one build, even after a packager rewrote the search path of one."""
+    """Return a hash that is equal for two copies of one build, even if a packager rewrote the RPATH of one."""
     value = 0
     for name in (b".text", b".rodata", b".nv_fatbin", b".gnu.hash", b".note.gnu.build-id"):
         for section in elf.named(name)[:1]:

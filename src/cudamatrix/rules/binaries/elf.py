@@ -60,14 +60,14 @@ def read_elf(window: Window) -> Elf:
     if table:
         if entry_size != _SECTION.size:
             raise UnreadableError("its section table has entries of an unknown size")
-        # Numbers that do not fit the header stand in the first section.
+        # Numbers that do not fit the header are stored in the first section.
         first = window.unpack(_SECTION, table, "the section table")
         count, names_at = count or first[5], first[6] if names_at == 0xFFFF else names_at
         if not names_at < count <= MAX_SECTIONS:
             raise UnreadableError(f"its section table is damaged, or has more than {MAX_SECTIONS} entries")
         rows = list(_SECTION.iter_unpack(window.read(table, count * _SECTION.size, "the section table")))
         names = window.read(rows[names_at][4], rows[names_at][5], "the table of section names")
-        # The start of a name tells all that we ask of it.
+        # Only the start of a section's name is ever compared.
         sections = [Section(names[row[0] : row[0] + 24].partition(b"\0")[0], row[1], *row[3:]) for row in rows]
     return Elf(window, abi_version, kind, machine, flags, sections)
 

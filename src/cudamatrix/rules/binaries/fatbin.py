@@ -59,7 +59,7 @@ def unit_of_cubin(elf: Elf) -> Unit:
     if elf.abi_version == 7:
         sm, one_chip = elf.flags & 0xFF, bool(elf.flags & 0x800)
     else:
-        sm, one_chip = elf.flags >> 8 & 0xFF, bool(elf.flags & 0x8) or _says_one_chip(elf)
+        sm, one_chip = elf.flags >> 8 & 0xFF, bool(elf.flags & 0x8) or _is_arch_specific(elf)
     # Before Hopper there was no `a` target, and the bit meant something else.
     code = _code(_CUBIN, sm, _ONE_CHIP if one_chip and sm >= 90 else 0, 0, 0)
     has_kernels = any(section.name.startswith(b".text.") for section in elf.sections)
@@ -67,7 +67,7 @@ def unit_of_cubin(elf: Elf) -> Unit:
 
 
 def read_units(section: Window) -> Iterator[tuple[int, Unit]]:
-    """Each container in a row of them, with its offset."""
+    """Yield the offset and the unit of each fatbin container in the section."""
     offset = 0
     for _ in range(MAX_UNITS):
         if offset >= section.size:
@@ -119,7 +119,7 @@ def _entries(container: Window) -> Iterator[tuple[int, int, int, int, int, Paylo
 
 
 def _members(header: Window, shared: Payload) -> Iterator[tuple[int, int, int, int, int, Payload]]:
-    """nvcc's --concat compresses several entries as one, and lists them in its header."""
+    """Yield the entries that nvcc's --concat compressed into one, from the list in its header."""
     count, table_size = header.unpack(_GROUP, _ENTRY.size, "a concatenated entry")
     stride, rest = divmod(table_size - _GROUP.size, count or 1)
     if not count or rest or stride < _ENTRY.size:
@@ -161,7 +161,7 @@ def _device_linked(elf: Elf) -> set[int]:
     return set(pointers.values())
 
 
-def _says_one_chip(elf: Elf) -> bool:
-    """From CUDA 13, the `a` is attribute 9 of the section .nv.compat."""
+def _is_arch_specific(elf: Elf) -> bool:
+    """Whether a cubin is for an `a` target (sm_90a). From CUDA 13, that is attribute 9 of the section .nv.compat."""
     data = b"".join(elf.content(section).head(4096) for section in elf.named(b".nv.compat")[:1])
     return any(data[at : at + 3] == b"\x02\x09\x01" for at in range(0, len(data), 4))

@@ -21,13 +21,13 @@ _KERNEL = {
     "sass": re.compile(rb"\0\.text\.(?!__cuda_)(?=[^\0]*\0|[^\0]{200})([^\0]{1,200})"),
     "ptx": re.compile(rb"\.entry\s+([^\s(]{1,200})"),
 }
-# Stands for the name where the search ended before the payload did: such a unit is taken to have kernels.
+# A placeholder name for when the search stops before the payload's end: the unit is assumed to have kernels.
 UNNAMED = "?"
 
 
 @dataclass(frozen=True, slots=True)
 class Payload:
-    """`skip` and `size` place the entry in the decompressed data, which several entries may share."""
+    """A fatbin entry's data. `skip` and `size` locate it in the decompressed block, which entries may share."""
 
     stored: Window
     codec: Codec
@@ -72,7 +72,7 @@ def first_kernel(payload: Payload, kind: str) -> str | None:
 
 
 def lz4_head(block: bytes, size: int) -> bytes:
-    """Up to `size` bytes from the start of a raw LZ4 block, which may be cut off. LZ4 libraries want it whole."""
+    """Decompress up to `size` bytes of a raw LZ4 block that may be truncated, which LZ4 libraries refuse."""
     out, at, end = bytearray(), 0, len(block)
 
     def length(short: int) -> int:

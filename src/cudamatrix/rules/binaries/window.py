@@ -9,7 +9,7 @@ MAX_TABLE = 64 << 20
 
 
 class UnreadableError(Exception):
-    """The message completes "It cannot be judged: "."""
+    """A binary is damaged or unsupported. The message completes the sentence "It cannot be judged: ..."."""
 
 
 @dataclass(frozen=True, slots=True)

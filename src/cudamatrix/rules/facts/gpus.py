@@ -1,4 +1,4 @@
-"""GPU architectures, and from what people call a GPU to its compute capability."""
+"""GPU architectures, and the lookup from a GPU's name to its compute capability."""
 
 import re
 from dataclasses import dataclass
@@ -64,7 +64,7 @@ def gpu_names() -> dict[str, int]:
 
 
 def capability(sm: int) -> str:
-    """61 as 6.1."""
+    """Format an sm number as a compute capability: 61 gives "6.1"."""
     return f"{sm // 10}.{sm % 10}"
 
 
@@ -87,7 +87,7 @@ def parse_device(text: str) -> Device:
 
 
 def sm_of_cut_name(name: str) -> int | None:
-    """For a name that nvidia-smi cut off: the sm, if the model's number is begun and every way to end it agrees."""
+    """Return the sm for a name that nvidia-smi truncated, if all models that it could stand for have the same sm."""
     start = " ".join(_words(name))
     sms = {gpu_names()[full] for words, full in _index().items() if " ".join(words).startswith(start)}
     if not sms and re.search(r"\d.* ", start):
@@ -98,7 +98,7 @@ def sm_of_cut_name(name: str) -> int | None:
 
 
 def in_arm_machines_only(name: str) -> bool:
-    """For chips that share their sm with cards for x86-64."""
+    """Whether the name is of a chip found only in Arm machines, though cards for x86-64 share its sm."""
     return bool(re.search(gpu_facts().arm_only, name.lower()))
 
 

@@ -1,1 +1,1 @@
-"""Prove from its binaries, without running them, that a file, wheel, folder or image works on a GPU."""
+"""Check whether a file, wheel, folder or image works on a GPU, by reading its binaries without running them."""

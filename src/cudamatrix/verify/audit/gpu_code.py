@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from cudamatrix.findings import Finding
 from cudamatrix.rules.binaries.binary import Binary
-from cudamatrix.rules.code import Code, driver_for_packing, driver_for_ptx, fits_gpu
+from cudamatrix.rules.code import Code, driver_for_compression, driver_for_ptx, fits_gpu
 from cudamatrix.rules.facts.gpus import architectures, capability
 from cudamatrix.rules.facts.libraries import belongs, library
 from cudamatrix.rules.units import Judgement, Profile, best, judge_file, profile, worst
@@ -20,6 +20,7 @@ _WORKS = ("runs", "jit", "partial")
 def judge_gpu_code(
     tree: Tree, gpus: Sequence[int], driver: Version | None
 ) -> Iterator[tuple[FileResult, list[Finding]]]:
+    """Yield each binary's verdict for these GPUs and this driver, with the findings that explain it."""
     families: dict[str, list[tuple[Binary, Profile]]] = {}
     for binary in tree.binaries.values():
         if binary.problem:
@@ -34,7 +35,7 @@ def judge_gpu_code(
         verdicts = {sm: best(judgement.verdict for judgement in every[sm]) for sm in every}
         covered = tuple(sm for sm in architectures() if verdicts[sm] in _WORKS)
         for index, (binary, file) in enumerate(members):
-            # A cubin answers for a GPU unless another of its family does better.
+            # Judge a cubin only on the GPUs for which no other cubin of its family has a better verdict.
             own = {sm: every[sm][index] for sm in gpus if verdicts[sm] == every[sm][index].verdict}
             findings = [_finding(binary, file, own[sm], sm, gpus, driver) for sm in own if own[sm].cause]
             verdict = worst(judgement.verdict for judgement in own.values()) if own else None
@@ -46,12 +47,16 @@ def judge_gpu_code(
 
 
 def _family(binary: Binary) -> str:
-    """Bare cubins whose paths differ only in the target are one kernel, of which a program loads one."""
+    """Return a key that groups standalone cubins whose paths differ only in the sm number.
+
+    They are builds of the same kernel, and a program loads only one of them.
+    """
     numbers = {str(code.sm) for unit in binary.units for code in unit.codes} if binary.bare else ()
     return re.sub(rf"(?<!\d)({'|'.join(numbers)})[af]?(?!\d)", "\0", binary.path) if numbers else binary.path
 
 
 def _targets(file: Profile) -> dict[str, int]:
+    """Count the file's units for each target, such as {"sm_61": 12, "compute_61": 3}."""
     counts = Counter[Code]()
     for unit, count in file.counts.items():
         in_parts = [{(code.kind, code.sm, code.suffix) for code in part} for part in unit.parts]
@@ -88,7 +93,7 @@ def _finding(
         message = f"For sm_{sm}, {binary.name} has only PTX {isa} in {units}, which driver {driver} cannot compile."
         remedy = f"Upgrade the driver to {driver_for_ptx(isa) or 'that of its toolkit'}, or {remedy}"
     else:
-        floor = max(filter(None, map(driver_for_packing, fitting)))
+        floor = max(filter(None, map(driver_for_compression, fitting)))
         is_joined = any(code.concatenated for code in fitting)
         packing, flags = ("concatenated", "without --concat") if is_joined else ("zstd", "with --compress-mode=speed")
         message = f"{binary.name} has {packing} code in {units}, which driver {driver} cannot unpack."

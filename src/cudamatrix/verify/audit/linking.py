@@ -1,4 +1,4 @@
-"""Findings on what the loader would do: libraries that are missing, mismatched or shadowed."""
+"""Findings about dynamic linking: shared libraries that are missing, mismatched or shadowed."""
 
 import posixpath
 import re
@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from cudamatrix.findings import Finding, Severity
 from cudamatrix.rules.binaries.binary import Binary
 from cudamatrix.rules.facts.libraries import belongs, is_plug_in, library_facts, stem
-from cudamatrix.verify.audit.loader import EARLIER, SYSTEM, VARIABLE, Link, Loader
-from cudamatrix.verify.audit.symbols import Gap, demangle, find_gaps
+from cudamatrix.verify.audit.loader import FoundVia, Link, Loader
+from cudamatrix.verify.audit.symbols import Unresolved, demangle, find_unresolved
 from cudamatrix.verify.audit.tree import Tree
 
 _ONE_CUDA = "Keep one CUDA: remove the other copy, or take its folder out of LD_LIBRARY_PATH and ld.so.conf."
@@ -22,46 +22,47 @@ def judge_linking(tree: Tree, loader: Loader) -> Iterator[Finding]:
         if any(file.units for file in process.loaded) or any(_is_gpu_library(link.name) for link in process.links)
         for binary in process.loaded
     }
-    # How a library was found says more than that it was loaded already, so that link stands for the others.
+    # Of duplicate links, keep one that names a search path: it tells the user more than "already loaded".
     links: dict[tuple[Binary, str, Binary | None], Link] = {}
     for link in (link for process in processes for link in process.links):
-        if link.how != EARLIER or (link.user, link.name, link.found) not in links:
+        if link.via != FoundVia.ALREADY_LOADED or (link.user, link.name, link.found) not in links:
             links[link.user, link.name, link.found] = link
-    ways = {link.found: link.how for link in links.values() if link.how != EARLIER}
+    found_via = {link.found: link.via for link in links.values() if link.via != FoundVia.ALREADY_LOADED}
 
-    gaps = find_gaps(processes)
-    for gap in gaps:
-        yield _gap(gap, ways.get(gap.provider, EARLIER), gap.user in for_gpu)
-    broken = {(gap.user, gap.provider) for gap in gaps}
+    all_unresolved = find_unresolved(processes)
+    for unresolved in all_unresolved:
+        yield _unresolved_finding(
+            unresolved, found_via.get(unresolved.provider, FoundVia.ALREADY_LOADED), unresolved.user in for_gpu
+        )
+    broken = {(unresolved.user, unresolved.provider) for unresolved in all_unresolved}
     yield from _missing(tree, loader, list(links.values()), for_gpu)
     yield from _mixed(tree, loader, [link for link in links.values() if (link.user, link.found) not in broken])
-    yield from _driver_inside(tree, loader, links.values())
+    yield from _bundled_driver(tree, loader, links.values())
 
 
 def _is_gpu_library(name: str) -> bool:
     return any(belongs(name, group) for group in ("cuda", "torch", "driver"))
 
 
-def _gap(gap: Gap, how: str, for_gpu: bool) -> Finding:
-    path, count = gap.user.path, len(gap.symbols)
-    lacks = f"{count} symbol{'s' * (count > 1)}" if count else f"version {', '.join(gap.versions[:3])}"
-    names = [f"undefined symbol: {name}" for name in gap.symbols[:5]]
-    if belongs(gap.provider.soname, "torch"):
-        folder = posixpath.dirname(gap.provider.path)
-        message = f"{gap.user.name} was built for another torch: it needs {lacks} that the one in {folder} lacks."
-        evidence = "\n".join(f"{demangle(name)}\n  ({name})" for name in gap.symbols[:3])
+def _unresolved_finding(unresolved: Unresolved, via: FoundVia, for_gpu: bool) -> Finding:
+    user, provider = unresolved.user, unresolved.provider
+    path, count = user.path, len(unresolved.symbols)
+    lacks = f"{count} symbol{'s' * (count > 1)}" if count else f"version {', '.join(unresolved.versions[:3])}"
+    names = [f"undefined symbol: {name}" for name in unresolved.symbols[:5]]
+    if belongs(provider.soname, "torch"):
+        folder = posixpath.dirname(provider.path)
+        message = f"{user.name} was built for another torch: it needs {lacks} that the one in {folder} lacks."
+        evidence = "\n".join(f"{demangle(name)}\n  ({name})" for name in unresolved.symbols[:3])
         remedy = (
             "Rebuild it against this torch (pip install --no-build-isolation), or install the torch it was built for."
         )
         return Finding("torch-abi", "error", message, evidence, remedy, file=path)
-    message = f"{gap.user.name} needs {lacks} that {gap.provider.path} lacks."
-    evidence = "\n".join([*names, f"The loader takes that file through {how}."])
-    if belongs(gap.provider.soname, "cuda"):
-        remedy = (
-            f"Install {stem(gap.provider.soname)} from the release that {gap.user.name} was built with. {_ONE_CUDA}"
-        )
+    message = f"{user.name} needs {lacks} that {provider.path} lacks."
+    evidence = "\n".join([*names, f"The loader takes that file through {via}."])
+    if belongs(provider.soname, "cuda"):
+        remedy = f"Install {stem(provider.soname)} from the release that {user.name} was built with. {_ONE_CUDA}"
         return Finding("mixed-libraries", "error", message, evidence, remedy, file=path)
-    remedy = f"Install a newer {gap.provider.soname}, or rebuild {gap.user.name} against this one."
+    remedy = f"Install a newer {provider.soname}, or rebuild {user.name} against this one."
     return Finding("version-conflict", "error" if for_gpu else "warning", message, evidence, remedy, file=path)
 
 
@@ -90,9 +91,9 @@ def _missing(tree: Tree, loader: Loader, links: Sequence[Link], for_gpu: set[Bin
 
 
 def _mixed(tree: Tree, loader: Loader, links: Sequence[Link]) -> Iterator[Finding]:
-    """Mixes in which every symbol is there. They load, and go wrong later or never."""
+    """Report CUDA libraries from different builds that load together with no missing symbol, but may fail later."""
     shadows = set()
-    for link in sorted(links, key=lambda link: link.how == EARLIER):
+    for link in sorted(links, key=lambda link: link.via == FoundVia.ALREADY_LOADED):
         if not link.found or not belongs(link.name, "cuda"):
             continue
         own = loader.own_copy(link.user, link.name)
@@ -100,14 +101,14 @@ def _mixed(tree: Tree, loader: Loader, links: Sequence[Link]) -> Iterator[Findin
             if (own, link.found) not in shadows:
                 shadows.add((own, link.found))
                 message = f"{link.found.path} shadows {own.path}, which is another build."
-                evidence = f"{link.user.name} gets it through {link.how}."
+                evidence = f"{link.user.name} gets it through {link.via}."
                 # A package may open its copy by path first, so only a setting that overrides it is sure to do harm.
-                overrides = link.how == VARIABLE or (link.how == SYSTEM and tree.is_image)
+                overrides = link.via == FoundVia.LD_LIBRARY_PATH or (link.via == FoundVia.SYSTEM and tree.is_image)
                 severity: Severity = "error" if overrides else "warning"
                 yield Finding("mixed-libraries", severity, message, evidence, _ONE_CUDA, file=link.found.path)
-        elif _released_together(link.user, link.found) and _look_apart(link.user, link.found):
+        elif _released_together(link.user, link.found) and _from_different_releases(link.user, link.found):
             message = f"{link.user.name} would load {link.found.path}, which was not installed with it."
-            evidence = f"It is found through {link.how}. No symbol is missing, but the two are released as a pair."
+            evidence = f"It is found through {link.via}. No symbol is missing, but the two are released as a pair."
             yield Finding("mixed-libraries", "warning", message, evidence, _ONE_CUDA, file=link.user.path)
 
 
@@ -122,23 +123,27 @@ def _released_together(user: Binary, used: Binary) -> bool:
     )
 
 
-def _look_apart(first: Binary, second: Binary) -> bool:
-    """By the full version in both names, as in libcublas.so.11.4.1.1043; else by their folders."""
+def _from_different_releases(first: Binary, second: Binary) -> bool:
+    """Whether two libraries seem to come from different releases.
+
+    Compares the full versions in their names (libcublas.so.11.4.1.1043) if both have one, else their folders.
+    """
     versions = [binary.name.partition(".so.")[2] for binary in (first, second)]
     if all("." in version for version in versions):
         return versions[0] != versions[1]
     return posixpath.dirname(first.path) != posixpath.dirname(second.path)
 
 
-def _driver_inside(tree: Tree, loader: Loader, links: Iterable[Link]) -> Iterator[Finding]:
+def _bundled_driver(tree: Tree, loader: Loader, links: Iterable[Link]) -> Iterator[Finding]:
+    """Report a libcuda.so.1 that the loader would take instead of the host's driver."""
     name = "libcuda.so.1"
     for found in dict.fromkeys([loader.on_system_path(name), *(link.found for link in links if link.name == name)]):
-        if found and (tree.is_image or _is_not_the_hosts(tree, loader, found)):
+        if found and (tree.is_image or _is_bundled(tree, loader, found)):
             message = f"The loader would take {found.path} in place of the host's driver."
             evidence = "A stub gives error 34. A real one can give 803 with another driver, and 804 on a GeForce."
             remedy = "Remove it, or take its folder off the search path: the host supplies libcuda."
             yield Finding("compat-unsupported", "error", message, evidence, remedy, file=found.path)
 
 
-def _is_not_the_hosts(tree: Tree, loader: Loader, driver: Binary) -> bool:
+def _is_bundled(tree: Tree, loader: Loader, driver: Binary) -> bool:
     return driver.path in tree.binaries and driver is not loader.in_system_folders(driver.soname)

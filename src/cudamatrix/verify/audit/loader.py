@@ -1,4 +1,4 @@
-"""Which file would glibc's loader take for each library? Worked out from the files, by the order in ld.so(8)."""
+"""Work out which file glibc's loader would take for each library, by the search order in ld.so(8)."""
 
 import glob
 import os
@@ -7,6 +7,7 @@ import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from enum import StrEnum
 from functools import lru_cache
 
 from cudamatrix.rules.binaries.binary import Binary
@@ -14,25 +15,36 @@ from cudamatrix.rules.facts.libraries import belongs, library_facts
 from cudamatrix.verify.audit.tree import Tree
 
 MAX_LOADED = 2000
-EARLIER, VARIABLE, SYSTEM = "an earlier load", "LD_LIBRARY_PATH", "ld.so.conf or a system folder"
 
 _PYTHON_PREFIX = re.compile(r"(.*)/lib(?:64)?/(python\d\.\d+t?)/")
 _SITE = re.compile(r".*/(?:site|dist)-packages(?=/)")
 
 
+class FoundVia(StrEnum):
+    """How the loader found a library. Each value completes "found through ..." in a message."""
+
+    ALREADY_LOADED = "an earlier load"
+    PATH = "its path"
+    RPATH = "RPATH"
+    LD_LIBRARY_PATH = "LD_LIBRARY_PATH"
+    RUNPATH = "RUNPATH"
+    SYSTEM = "ld.so.conf or a system folder"
+    PYTHON_PACKAGE = "its Python package"
+
+
 @dataclass(frozen=True, slots=True)
 class Link:
-    """`user` needs `name`, and gets `found` by way of `how`."""
+    """One resolved dependency: the binary `user` needs the library `name`, and gets the file `found` (or none)."""
 
     user: Binary
     name: str
     found: Binary | None
-    how: str
+    via: FoundVia
 
 
 @dataclass
 class Process:
-    """What is in memory once `root` is loaded."""
+    """The libraries that a process holds after loading `root`."""
 
     root: Binary
     by_name: dict[str, Binary] = field(default_factory=dict)
@@ -47,8 +59,10 @@ class Loader:
         # Thousands of processes share most of their links.
         self._links: dict[Link, Link] = {}
         folders = filter(None, re.split("[:;]", tree.environment.get("LD_LIBRARY_PATH", "")))
-        self._variable = tuple(posixpath.join("/" if tree.is_image else os.getcwd(), folder) for folder in folders)
-        self._system = (*self._configured("/etc/ld.so.conf", set()), *library_facts().paths.default)
+        self._ld_library_path = tuple(
+            posixpath.join("/" if tree.is_image else os.getcwd(), folder) for folder in folders
+        )
+        self._system = (*self._ld_so_conf_folders("/etc/ld.so.conf", set()), *library_facts().paths.default)
         self._by_name: dict[str, list[Binary]] = {}
         for binary in tree.binaries.values():
             names = {binary.name} if binary.is_private else {binary.name, binary.soname}
@@ -56,11 +70,14 @@ class Loader:
                 self._by_name.setdefault(name, []).append(binary)
 
     def processes(self) -> list[Process]:
-        """One for each binary that no other loads. The others may rely on the search path of the one that does."""
+        """Simulate a process for each binary that no other binary loads.
+
+        The other binaries get none, because they may rely on the RPATH of the one that loads them.
+        """
         every = [self._start(binary) for binary in self._tree.binaries.values() if binary.dynamic]
         chosen, covered = [], set[Binary]()
         used = {link.found for process in every for link in process.links if link.found is not process.root}
-        # Libraries that need each other in a ring come last.
+        # Libraries that need each other in a cycle come last.
         for process in sorted(every, key=lambda process: process.root in used):
             if process.root not in used or process.root not in covered:
                 chosen.append(process)
@@ -71,20 +88,20 @@ class Loader:
         return self._by_name.get(name, [])
 
     def on_system_path(self, name: str) -> Binary | None:
-        found = (self._open(f"{folder}/{name}") for folder in self._variable)
+        found = (self._open(f"{folder}/{name}") for folder in self._ld_library_path)
         return next(filter(None, found), None) or self.in_system_folders(name)
 
     def in_system_folders(self, name: str) -> Binary | None:
         return next(filter(None, (self._open(f"{folder}/{name}") for folder in self._system)), None)
 
     def own_copy(self, user: Binary, name: str) -> Binary | None:
-        """The library that was installed for `user`: on its own search path, or among its Python packages."""
+        """Find the copy of a library that was installed for `user`: on its RPATH or RUNPATH, or in site-packages."""
         assert user.dynamic
         folders = _expand(user, (*user.dynamic.rpath, *user.dynamic.runpath))
         return self._search(user, name, folders) or self._from_packages(user, name)
 
     def site_of(self, binary: Binary) -> str | None:
-        """The folder of Python packages that the file is installed in."""
+        """Return the site-packages folder that holds the file, if any."""
         if match := _SITE.match(binary.path):
             return match[0]
         return max((site for site in self._tree.sites if binary.path.startswith(f"{site}/")), key=len, default=None)
@@ -92,7 +109,7 @@ class Loader:
     def _start(self, root: Binary) -> Process:
         assert root.dynamic
         process, inherited = Process(root), tuple[str, ...]()
-        # An extension module inherits the RPATH of its Python, which is how conda's find their libraries.
+        # An extension module inherits the RPATH of its Python, which is via conda's find their libraries.
         prefix = _PYTHON_PREFIX.match(root.path)
         if prefix and (python := self._open(f"{prefix[1]}/bin/{prefix[2]}")) and python.dynamic:
             inherited = _expand(python, python.dynamic.rpath)
@@ -104,7 +121,7 @@ class Loader:
         return process
 
     def _torch_for(self, root: Binary) -> list[Binary | None]:
-        """`import torch` comes before any extension of it, and loads these, whatever the extension's paths say."""
+        """Return the libraries that `import torch` loads before a torch extension, whatever the extension's RPATH."""
         assert root.dynamic
         if not any(belongs(name, "torch") for name in root.dynamic.needed):
             return []
@@ -142,18 +159,18 @@ class Loader:
     def _find(self, process: Process, user: Binary, name: str, rpath: tuple[str, ...]) -> Link:
         assert user.dynamic
         if name in process.by_name:
-            return Link(user, name, process.by_name[name], EARLIER)
+            return Link(user, name, process.by_name[name], FoundVia.ALREADY_LOADED)
         if "/" in name:
-            return Link(user, name, next(map(self._open, _expand(user, [name])), None), "its path")
-        for how, folders in (
-            ("RPATH", () if user.dynamic.runpath else rpath),
-            (VARIABLE, self._variable),
-            ("RUNPATH", _expand(user, user.dynamic.runpath)),
-            (SYSTEM, self._system),
+            return Link(user, name, next(map(self._open, _expand(user, [name])), None), FoundVia.PATH)
+        for via, folders in (
+            (FoundVia.RPATH, () if user.dynamic.runpath else rpath),
+            (FoundVia.LD_LIBRARY_PATH, self._ld_library_path),
+            (FoundVia.RUNPATH, _expand(user, user.dynamic.runpath)),
+            (FoundVia.SYSTEM, self._system),
         ):
             if found := self._search(user, name, folders):
-                return Link(user, name, found, how)
-        return Link(user, name, self._from_packages(user, name), "its Python package")
+                return Link(user, name, found, via)
+        return Link(user, name, self._from_packages(user, name), FoundVia.PYTHON_PACKAGE)
 
     def _search(self, user: Binary, name: str, folders: Iterable[str]) -> Binary | None:
         for folder in folders:
@@ -164,7 +181,7 @@ class Loader:
         return None
 
     def _from_packages(self, user: Binary, name: str) -> Binary | None:
-        """Python packages open their libraries, and NVIDIA's wheels, by path before anything needs them by name."""
+        """Find a library in site-packages, where Python packages preload theirs (and NVIDIA's) by full path."""
         site = self.site_of(user)
         copies = [copy for copy in self.named(name) if site and copy.path.startswith(f"{site}/")]
         if not copies and belongs(name, "torch"):
@@ -176,8 +193,11 @@ class Loader:
             ]
         return max(copies, key=lambda copy: len(posixpath.commonpath([copy.path, user.path])), default=None)
 
-    def _configured(self, pattern: str, seen: set[str]) -> Iterator[str]:
-        """ld.so.conf and not its cache, which the container toolkit writes anew when it mounts the driver."""
+    def _ld_so_conf_folders(self, pattern: str, seen: set[str]) -> Iterator[str]:
+        """Yield the folders that ld.so.conf and its includes list.
+
+        ld.so.cache is ignored, because the NVIDIA Container Toolkit rewrites it when it mounts the driver.
+        """
         for path, text in self._tree.settings(pattern).items():
             if path not in seen and len(seen) < 256:
                 seen.add(path)
@@ -186,11 +206,11 @@ class Loader:
                         yield line
                     elif line.startswith("include"):
                         for included in line.split()[1:]:
-                            yield from self._configured(posixpath.join(posixpath.dirname(path), included), seen)
+                            yield from self._ld_so_conf_folders(posixpath.join(posixpath.dirname(path), included), seen)
 
 
 def _expand(binary: Binary, folders: Iterable[str]) -> tuple[str, ...]:
-    """Without the relative folders, which depend on where a program is started."""
+    """Expand $ORIGIN in a search path. Drop relative folders, which depend on the working directory."""
     origin = posixpath.dirname(binary.path)
     expanded = (folder.replace("${ORIGIN}", origin).replace("$ORIGIN", origin) for folder in folders)
     return tuple(folder for folder in expanded if folder.startswith("/"))

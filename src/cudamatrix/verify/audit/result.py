@@ -14,7 +14,10 @@ from cudamatrix.rules.versions import Version
 
 @dataclass(frozen=True)
 class FileResult:
-    """A file with kernels has no verdict where no GPU was named. `allowed` is the user's reason to accept it."""
+    """The audit's result for one file.
+
+    `verdict` is None for a file with kernels if no GPU was named. `allowed` is the user's reason for accepting it.
+    """
 
     path: str
     verdict: Verdict | None
@@ -41,7 +44,7 @@ class Audit:
 
     @property
     def verdict(self) -> Verdict | None:
-        """The worst file's. None where there is GPU code, but no GPU to judge it for."""
+        """The worst verdict of any file. None if there is GPU code, but no GPU was named to judge it for."""
         verdict = worst(file.verdict for file in self.files if file.verdict) if self.files else "unknown"
         return None if verdict == "no-gpu-code" and self.with_kernels else verdict
 
@@ -51,11 +54,12 @@ class Audit:
 
     @property
     def unread(self) -> list[FileResult]:
+        """The files that could not be judged, and that `allow:` does not accept."""
         return [file for file in self.files if file.verdict == "unknown" and not file.allowed]
 
     @property
     def covered(self) -> list[int]:
-        """The known GPUs on which no file fails. Allowed files count only where there is no other."""
+        """The known GPUs on which no file fails. Allowed files are ignored, unless no other file has kernels."""
         counted = [file for file in self.with_kernels if not file.allowed] or self.with_kernels
         if not counted or self.unread:
             return []
@@ -88,7 +92,7 @@ class Audit:
         return f"{self.verdict} on {', '.join(f'sm_{sm}' for sm in self.gpus)} with {driver}: {scope}."
 
     def notes(self) -> list[str]:
-        """What needs saying and is no finding."""
+        """Return remarks that are not findings: files that could not be judged, and unused `allow` entries."""
         return [
             *(
                 f"{file.path}: unknown\n  {file.reason}" + (f"\n  Allowed: {file.allowed}" if file.allowed else "")

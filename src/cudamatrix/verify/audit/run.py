@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cudamatrix.errors import InputError
-from cudamatrix.findings import ALLOWED, Finding, has_error
+from cudamatrix.findings import Finding, has_error
 from cudamatrix.rules.facts.libraries import unhashed
 from cudamatrix.rules.stack import Stack, judge_driver, judge_driver_for_gpu
 from cudamatrix.rules.versions import Version
 from cudamatrix.verify.audit.gpu_code import judge_gpu_code
+from cudamatrix.verify.audit.installation import judge_installation
 from cudamatrix.verify.audit.linking import judge_linking
 from cudamatrix.verify.audit.loader import Loader
 from cudamatrix.verify.audit.result import Audit, FileResult
 from cudamatrix.verify.audit.scan import scan_image, scan_path
-from cudamatrix.verify.audit.traps import judge_traps
 from cudamatrix.verify.audit.tree import HostTree, ImageTree, Tree
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def audit_paths(
     environment: Mapping[str, str] | None = None,
     allow: Mapping[str, str] | None = None,
 ) -> Audit:
-    """Files, wheels and folders, with this host's libraries around them. `environment` defaults to our own."""
+    """Audit files, wheels and folders against this host's libraries. `environment` defaults to os.environ."""
     with tempfile.SpooledTemporaryFile(_SPOOL_IN_MEMORY) as spool:
         tree = HostTree(os.environ if environment is None else environment, spool)
         for path in paths:
@@ -68,7 +68,7 @@ def audit_stream(
     driver: Version | None,
     allow: Mapping[str, str] | None = None,
 ) -> Audit:
-    """A root file system as a tar stream."""
+    """Audit a root file system that is given as a tar stream."""
     with tempfile.SpooledTemporaryFile(_SPOOL_IN_MEMORY) as spool:
         tree = ImageTree(environment, spool)
         scan_image(tree, chunks)
@@ -79,28 +79,28 @@ def _judge(tree: Tree, gpus: Sequence[int], driver: Version | None, allow: Mappi
     gpus, used = tuple(dict.fromkeys(gpus)), set()
 
     def reason_to_allow(path: str | None) -> str | None:
-        patterns = [pattern for pattern in allow if path and _names(pattern, path)]
+        patterns = [pattern for pattern in allow if path and _matches(pattern, path)]
         used.update(patterns)
         return allow[patterns[0]] if patterns else None
 
     def accept(finding: Finding) -> Finding:
         reason = reason_to_allow(finding.file)
-        return replace(finding, severity="warning", remedy=ALLOWED + reason) if reason else finding
+        return replace(finding, severity="warning", remedy=f"Allowed: {reason}", allowed=reason) if reason else finding
 
     # The loader comes first: reading symbols can show a file to be damaged.
-    on_loading = list(map(accept, dict.fromkeys([*judge_linking(tree, Loader(tree)), *judge_traps(tree)])))
+    on_loading = list(map(accept, dict.fromkeys([*judge_linking(tree, Loader(tree)), *judge_installation(tree)])))
     on_host = list(_judge_host(tree, gpus, driver))
     files, on_code = [], [*on_host]
     for file, findings in judge_gpu_code(tree, gpus, driver):
         allowed = reason_to_allow(file.path) if file.reason else None
-        files.append(_under_driver(replace(file, allowed=allowed), driver, on_host))
+        files.append(_limited_by_driver(replace(file, allowed=allowed), driver, on_host))
         on_code += map(accept, findings)
     files.sort(key=lambda file: file.path)
     return Audit(gpus, driver, files, on_code, on_loading, tuple(name for name in allow if name not in used))
 
 
-def _under_driver(file: FileResult, driver: Version | None, on_host: Sequence[Finding]) -> FileResult:
-    """No code runs where the driver does not know the GPU or the CUDA runtime."""
+def _limited_by_driver(file: FileResult, driver: Version | None, on_host: Sequence[Finding]) -> FileResult:
+    """Apply the driver's limits to a file's result: no code runs if the driver is too old for the GPU or runtime."""
     if not file.units or driver is None:
         return file
     file = replace(file, covered=tuple(sm for sm in file.covered if not has_error(judge_driver_for_gpu(driver, sm))))
@@ -109,10 +109,11 @@ def _under_driver(file: FileResult, driver: Version | None, on_host: Sequence[Fi
     return replace(file, verdict="fails", reason=" ".join(finding.message for finding in on_host))
 
 
-def _names(pattern: str, path: str) -> bool:
-    """A shell pattern for the end of a path. A folder names all that is in it.
+def _matches(pattern: str, path: str) -> bool:
+    """Whether an `allow:` pattern matches a path.
 
-    libfoo.so also names libfoo.so.1.2, and libfoo-0123abcd.so, as auditwheel renames it.
+    The pattern is a glob for the end of the path, and a folder matches everything in it. libfoo.so also matches
+    libfoo.so.1.2, and libfoo-0123abcd.so, as auditwheel renames it.
     """
     pattern = pattern.rstrip("/") if pattern.startswith("/") else f"*/{pattern.rstrip('/')}"
     endings = ("", ".[0-9]*", "/*")
@@ -120,7 +121,7 @@ def _names(pattern: str, path: str) -> bool:
 
 
 def _judge_host(tree: Tree, gpus: tuple[int, ...], driver: Version | None) -> Iterator[Finding]:
-    """The driver against the GPUs, and against the oldest CUDA runtime that the files are or need."""
+    """Check the driver against the GPUs, and against the oldest CUDA runtime that the files contain or need."""
     names = (name for file in tree.binaries.values() if file.dynamic for name in (file.soname, *file.dynamic.needed))
     runtimes = (re.fullmatch(r"libcudart\.so\.([0-9]{2})(\.[0-9])?", unhashed(name)) for name in names)
     cuda = min((Version.parse(match[1] + (match[2] or ".0")) for match in runtimes if match), default=None)

@@ -1,4 +1,4 @@
-"""Fill a tree from a file, a folder, a wheel or an image's tar stream. No archive is unpacked by its own paths."""
+"""Read the binaries of a file, folder, wheel or image into a Tree. Archives are never extracted to their own paths."""
 
 import io
 import os
@@ -23,7 +23,7 @@ MAX_FILE = 8 << 30
 MAX_GROWTH = 100
 _IN_MEMORY = 16 << 20
 _CHUNK = 1 << 20
-_ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, OverflowError)
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, OverflowError)
 
 
 def scan_path(tree: HostTree, target: Path) -> None:
@@ -39,7 +39,7 @@ def scan_path(tree: HostTree, target: Path) -> None:
 
 
 def scan_image(tree: ImageTree, chunks: Iterator[bytes]) -> None:
-    stream = _Forward(chunks)
+    stream = _ForwardReader(chunks)
     try:
         with tarfile.TarFile(fileobj=stream) as archive:  # type: ignore[arg-type]
             while member := archive.next():
@@ -95,7 +95,7 @@ def _scan_wheel(tree: HostTree, path: str) -> None:
                 if not member.filename.endswith("/") and not is_ignored(_below("", member.filename)):
                     with wheel.open(member) as file:
                         _add(tree, _below(path, member.filename), member.file_size, file.read)
-    except (*_ZIP_FAULTS, OSError) as error:
+    except (*_ZIP_ERRORS, OSError) as error:
         tree.binaries[path] = Binary(path, problem=f"it is no sound zip archive ({error})")
 
 
@@ -106,7 +106,7 @@ def _add(tree: Tree, path: str, size: int, read: Callable[[int], bytes]) -> None
         if size > MAX_FILE:
             tree.binaries[path] = Binary(path, problem=f"it is larger than the limit of {MAX_FILE >> 30} GB")
             return
-        # ELF keeps its table of contents last. One file at a time waits for it, in a file without a name.
+        # An ELF file's section table is at its end, so buffer the whole member, in a temporary file if it is large.
         with tempfile.TemporaryFile() if size > _IN_MEMORY else io.BytesIO() as copy:
             copy.write(head)
             while (left := size - copy.tell()) and (chunk := read(min(left, _CHUNK))):
@@ -115,11 +115,15 @@ def _add(tree: Tree, path: str, size: int, read: Callable[[int], bytes]) -> None
 
 
 def _below(root: str, name: str) -> str:
+    """Join an archive member's name to `root`, so that `..` cannot leave it."""
     return root + posixpath.normpath("/" + name.lstrip("/"))
 
 
-class _Forward:
-    """Chunks as a file that seeks only forward. tarfile's own stream mode copies every byte several times."""
+class _ForwardReader:
+    """A file object over an iterator of chunks, which can only seek forward.
+
+    tarfile's own stream mode would do, but it copies every byte several times.
+    """
 
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks = chunks

@@ -14,8 +14,8 @@ from cudamatrix.verify.audit.loader import Process
 
 
 @dataclass(frozen=True)
-class Gap:
-    """`user` needs `symbols` or `versions` that `provider` should have."""
+class Unresolved:
+    """Symbols or symbol versions that the binary `user` needs, and that its library `provider` lacks."""
 
     user: Binary
     provider: Binary
@@ -23,8 +23,8 @@ class Gap:
     versions: tuple[str, ...] = ()
 
 
-def find_gaps(processes: Sequence[Process]) -> list[Gap]:
-    # A library is checked once for each set of files that its needs lead to.
+def find_unresolved(processes: Sequence[Process]) -> list[Unresolved]:
+    # Check a library once for each distinct way in which its dependencies resolve.
     cases: dict[tuple[object, ...], tuple[Binary, Process]] = {}
     for process in processes:
         for user in process.loaded:
@@ -42,7 +42,7 @@ def find_gaps(processes: Sequence[Process]) -> list[Gap]:
         # A symbol without a version satisfies any, and any satisfies a need without one.
         return found | {(name, "*") for name, _ in found}
 
-    gaps = []
+    unresolved = []
     for user, process, symbols in needs:
         lacking: dict[Binary, list[str]] = {}
         for name, version, provider in symbols:
@@ -52,12 +52,17 @@ def find_gaps(processes: Sequence[Process]) -> list[Gap]:
         versions = _lacking_versions(user, process)
         for provider in lacking | versions:
             if not provider.problem:
-                gaps.append(Gap(user, provider, tuple(lacking.get(provider, ())), tuple(versions.get(provider, ()))))
-    return list(dict.fromkeys(gaps))
+                unresolved.append(
+                    Unresolved(user, provider, tuple(lacking.get(provider, ())), tuple(versions.get(provider, ())))
+                )
+    return list(dict.fromkeys(unresolved))
 
 
 def demangle(name: str) -> str:
-    """By this host's C++ runtime. A name stays as it is without one, or if it could expand without end."""
+    """Demangle a C++ name with this host's libstdc++.
+
+    The name is returned unchanged if there is no libstdc++, or if it could expand to a huge size.
+    """
     if name.startswith("_Z") and len(name) < 1000 and len(re.findall(r"[ST][0-9A-Z]*_", name)) < 40:
         with suppress(OSError):
             function = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
@@ -69,7 +74,7 @@ def demangle(name: str) -> str:
 
 
 def _needs(user: Binary, process: Process) -> Iterator[tuple[bytes, str | None, Binary]]:
-    """The symbols that CUDA's libraries and torch's owe to `user`, each with its version and the likely provider."""
+    """Yield (name, version, likely provider) for each symbol that `user` imports from CUDA's or torch's libraries."""
     assert user.dynamic
     found = {name: process.by_name.get(name) for name in user.dynamic.needed if not belongs(name, "driver")}
     cuda = [file for name, file in found.items() if file and belongs(name, "cuda")]

@@ -21,7 +21,10 @@ _CMAKE = re.compile(r"(.*)/share/cmake-(\d{1,3}\.\d{1,3})/Modules/FindCUDA\.cmak
 
 
 class Tree(ABC):
-    """`binaries` are the files under audit, by their real paths. Symbol tables wait in `spool`."""
+    """The files under audit and the file system around them.
+
+    `binaries` maps real paths to the files under audit. `spool` is a temporary file that holds their symbol tables.
+    """
 
     is_image = False
 
@@ -29,7 +32,7 @@ class Tree(ABC):
         self.environment = environment
         self.spool = spool
         self.binaries: dict[str, Binary] = {}
-        # Those that are not audited themselves, but that the loader may come upon.
+        # Binaries that are not audited, but that the loader may load.
         self.others: dict[str, Binary] = {}
         self.wheels: list[str] = []
         # Folders that hold Python packages; for each library there, the hash that each package records for it.
@@ -46,11 +49,11 @@ class Tree(ABC):
 
     @abstractmethod
     def binary(self, path: str) -> Binary | None:
-        """The binary that opening this path would give."""
+        """Return the binary at this path, following symlinks."""
 
     @abstractmethod
     def settings(self, pattern: str) -> dict[str, str]:
-        """The text of the loader's configuration files that match."""
+        """Return the text of each ld.so.conf file that matches the glob, by its path."""
 
     def wants_text(self, path: str) -> bool:
         return path.endswith((".dist-info/RECORD", "/Modules/FindCUDA.cmake"))

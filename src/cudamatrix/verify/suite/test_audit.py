@@ -1,4 +1,4 @@
-"""The proof that needs no GPU: the image's binaries, read from outside it."""
+"""Static checks, which need no GPU: audit the image's binaries from outside the container."""
 
 from collections.abc import Callable, Sequence
 
@@ -16,14 +16,14 @@ Conclude = Callable[[str, Sequence[Finding]], None]
 
 @pytest.fixture(scope="module")
 def audit(image: Job) -> Audit:
-    # Every rule on drivers is a floor, so the image's lowest stands for the others.
+    # Every driver rule is a minimum version, so it is enough to check the image's lowest driver.
     driver = Version.parse(image.spec["driver"]) if image.spec.get("driver") else None
     return audit_image(connect(), image.reference, image.spec["arch"], driver, image.allow)
 
 
 @pytest.fixture
 def conclude(report_finding: Callable[[Finding], None], record_property: Callable[[str, object], None]) -> Conclude:
-    """Fail on an error finding. Either way, every finding is shown with the check."""
+    """Return a function that reports findings, and fails the test if any of them is an error."""
 
     def with_findings(summary: str, findings: Sequence[Finding]) -> None:
         ordered = sorted(findings, key=lambda finding: finding.severity)

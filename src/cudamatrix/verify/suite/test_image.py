@@ -1,4 +1,4 @@
-"""What would pass on a machine without a GPU, and then fail on a real host."""
+"""Checks for image defects that go unnoticed without a GPU, but break on a real GPU host."""
 
 import json
 from typing import Any
@@ -41,9 +41,9 @@ def test_no_driver_inside(host: Any) -> None:
 def test_python_packages_agree(host: Any) -> None:
     result = host.run("python -m pip check")
     # Some of NVIDIA's wheels name another platform inside than in their file name.
-    faults = [line for line in result.stdout.splitlines() if not line.endswith("is not supported on this platform")]
+    problems = [line for line in result.stdout.splitlines() if not line.endswith("is not supported on this platform")]
     assert result.stdout, result.stderr
-    assert faults in ([], ["No broken requirements found."]), "\n".join(faults)
+    assert problems in ([], ["No broken requirements found."]), "\n".join(problems)
 
 
 def test_debian_packages_agree(host: Any, image: Job) -> None:

@@ -1,4 +1,4 @@
-"""Findings on what is installed, whichever library loads which: a second CUDA, and releases with known faults."""
+"""Findings about what is installed, regardless of linking: duplicate CUDA libraries, and releases with known bugs."""
 
 import posixpath
 import re
@@ -12,15 +12,16 @@ from cudamatrix.verify.audit.linking import same_build
 from cudamatrix.verify.audit.tree import Tree
 
 
-def judge_traps(tree: Tree) -> Iterator[Finding]:
-    yield from _two_owners(tree)
+def judge_installation(tree: Tree) -> Iterator[Finding]:
+    yield from _overwritten_libraries(tree)
     yield from _second_cuda(tree)
     has_tensorrt = any(belongs(binary.name, "tensorrt") for binary in tree.binaries.values())
     yield from _unpatched_cublas(tree, "error" if has_tensorrt else "warning")
     yield from _old_cmake(tree, "error" if has_tensorrt else "warning")
 
 
-def _two_owners(tree: Tree) -> Iterator[Finding]:
+def _overwritten_libraries(tree: Tree) -> Iterator[Finding]:
+    """Report libraries that two Python packages both install, with different contents."""
     shared: dict[tuple[str, ...], list[str]] = {}
     for path, digests in tree.owners.items():
         if len(set(digests.values())) > 1:
