@@ -7,12 +7,13 @@ from cudamatrix.findings import Finding
 
 
 class CudamatrixError(Exception):
-    """The message gives the event, the likely cause and the next step."""
+    """The message gives the event, the likely cause and the next step. `event` is the message without `remedy`."""
 
     exit_status = 1
 
-    def __init__(self, message: str, findings: Sequence[Finding] = ()) -> None:
-        super().__init__(message)
+    def __init__(self, message: str, findings: Sequence[Finding] = (), *, remedy: str = "") -> None:
+        super().__init__(f"{message} {remedy}" if remedy else message)
+        self.event = message
         self.findings = findings
 
 

@@ -1,1 +1,1 @@
-"""What the workflows ask of the matrix: which images changed, and how to spread them over machines."""
+"""Support for CI: start a project, find changed images, split them into jobs, and watch for new releases."""

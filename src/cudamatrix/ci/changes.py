@@ -1,4 +1,4 @@
-"""Which images differ from those of an earlier commit."""
+"""Find the images that changed since an earlier commit."""
 
 import json
 import os
@@ -19,7 +19,7 @@ from cudamatrix.matrix.model import Matrix, Row
 
 
 def changed_since(matrix: Matrix, plans: Sequence[Plan], revision: str) -> list[Plan]:
-    """When in doubt, an image counts as changed."""
+    """Return the plans whose inputs, checks or tests differ from `revision`, or all if that cannot be told."""
     top = _git(matrix.folder, "rev-parse", "--show-toplevel")
     if top.returncode:
         raise InputError(f"--since needs {matrix.path} to be in a git repository. {top.stderr.strip()}")
@@ -51,19 +51,20 @@ def changed_since(matrix: Matrix, plans: Sequence[Plan], revision: str) -> list[
 
 
 def checks_digest(row: Row) -> str:
-    """Of the keys that leave the image as it is, and can still change what `verify` says of it."""
+    """Hash the row's `allow` and `tests`, which can change the result of `verify` without changing the image."""
     return "sha256:" + sha256(json.dumps([dict(row.allow), row.tests], sort_keys=True).encode()).hexdigest()
 
 
 def _digests_at(root: Path, commit: str, matrix: Path) -> dict[str, dict[str, str]]:
+    """Check the commit out in a temporary folder, and return what `jobs --inputs --json` prints there."""
     with tempfile.TemporaryDirectory(prefix="cudamatrix-") as scratch:
         tree = Path(scratch, "tree")
-        # Through an index of its own, which leaves the repository as it is. `git archive` would leave out files.
+        # A separate index leaves the repository untouched. `git archive` would skip export-ignore files.
         for step in (["read-tree", commit], ["checkout-index", "--all", f"--prefix={tree}/"]):
             _git(root, *step, GIT_INDEX_FILE=f"{scratch}/index")
         variables = dict(os.environ)
         if PACKAGE.resolve().is_relative_to(root):
-            # The probe is an input too, so where the repository holds our code, that commit's code answers.
+            # The probe's source is an input too, so in cudamatrix's own repository, run that commit's code.
             variables["PYTHONPATH"] = str(tree / PACKAGE.resolve().parent.relative_to(root))
         command = [sys.executable, "-P", "-m", "cudamatrix", "jobs", "--inputs", "--json", f"--matrix={tree / matrix}"]
         listed = subprocess.run(command, env=variables, capture_output=True, check=False)

@@ -16,44 +16,44 @@ MAX_JOBS = 256  # GitHub's limit for one job matrix.
 
 
 @dataclass(frozen=True)
-class Load:
-    """Images that one machine builds. `downloads` has the bytes of each of their stages, by the stage's key."""
+class Batch:
+    """Images that one machine builds. `downloads` is the download size of each stage in bytes, by stage key."""
 
     ids: tuple[str, ...] = ()
     stacks: tuple[str, ...] = ()
     downloads: dict[str, int] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, plan: Plan) -> "Load":
+    def of(cls, plan: Plan) -> "Batch":
         stack = plan.row.stack
         name = f"cuda{stack.cuda}" + (f"-torch{stack.torch}" if stack.torch else "")
         sizes = {stage.key: stage.packed_size for stage in plan.stages}
         return cls((plan.row.id,), (name,), {key: count for key, count in sizes.items() if count})
 
-    def __add__(self, other: "Load") -> "Load":
+    def __add__(self, other: "Batch") -> "Batch":
         stacks = tuple(dict.fromkeys(self.stacks + other.stacks))
-        return Load(self.ids + other.ids, stacks, self.downloads | other.downloads)
+        return Batch(self.ids + other.ids, stacks, self.downloads | other.downloads)
 
     @property
     def disk(self) -> int:
-        """The downloads, the layers, and two more copies of a layer while the engine takes it in."""
+        """The bytes of disk needed: the downloads, the layers, and two more copies of the largest during its import."""
         total, largest = sum(self.downloads.values()), max(self.downloads.values(), default=0)
         return round(total + UNPACKED * (total + 2 * largest))
 
 
-def hosted_jobs(loads: Sequence[Load], disk: float, limit: int = MAX_JOBS) -> list[dict[str, Any]]:
-    """A job for each stack. One that outgrows the disk is split, and past the limit the smallest share a job."""
-    if large := next((load for load in loads if load.disk > disk), None):
+def hosted_jobs(batches: Sequence[Batch], disk: float, limit: int = MAX_JOBS) -> list[dict[str, Any]]:
+    """Return one job per stack. Jobs too big for `disk` are split; above `limit` jobs, the smallest are merged."""
+    if large := next((batch for batch in batches if batch.disk > disk), None):
         raise InputError(
             f"{large.ids[0]} needs about {size(large.disk)} of disk, and a runner has {size(disk)}. "
             "Use larger runners, and give their free space with --disk."
         )
-    by_stack: dict[tuple[str, ...], list[Load]] = {}
-    for load in loads:
-        by_stack.setdefault(load.stacks, []).append(load)
-    jobs = [job for members in by_stack.values() for job in _fill(members, disk, len(members))]
+    by_stack: dict[tuple[str, ...], list[Batch]] = {}
+    for batch in batches:
+        by_stack.setdefault(batch.stacks, []).append(batch)
+    jobs = [job for members in by_stack.values() for job in _merge(members, disk, len(members))]
     if len(jobs) > limit:
-        jobs = _fill(sorted(jobs, key=lambda job: job.disk), disk, len(jobs) - limit)
+        jobs = _merge(sorted(jobs, key=lambda job: job.disk), disk, len(jobs) - limit)
     if len(jobs) > limit:
         raise InputError(
             f"These images need {len(jobs)} jobs of {size(disk)} each, and GitHub runs at most {limit}. "
@@ -68,19 +68,19 @@ def hosted_jobs(loads: Sequence[Load], disk: float, limit: int = MAX_JOBS) -> li
     return entries
 
 
-def _fill(loads: Iterable[Load], disk: float, merges: int) -> list[Load]:
-    """Join each load to the one before it while the disk allows, at most `merges` times."""
-    jobs: list[Load] = []
-    for load in loads:
-        if jobs and merges and (joined := jobs[-1] + load).disk <= disk:
+def _merge(batches: Iterable[Batch], disk: float, merges: int) -> list[Batch]:
+    """Merge each batch into the one before it while the disk allows, at most `merges` times."""
+    jobs: list[Batch] = []
+    for batch in batches:
+        if jobs and merges and (joined := jobs[-1] + batch).disk <= disk:
             jobs[-1], merges = joined, merges - 1
         else:
-            jobs.append(load)
+            jobs.append(batch)
     return jobs
 
 
 def gpu_jobs(plans: Sequence[Plan], runners: str) -> list[dict[str, Any]]:
-    """A job for each runner label, such as sm86, that has images to prove."""
+    """Return one job for each runner label, such as sm86, with the images to verify on that GPU."""
     entries = []
     for sm in sorted({_arch_of(label) for label in re.findall(r"[^\s,;\[\]\"']+", runners)}):
         if ids := [plan.row.id for plan in plans if sm in plan.row.stack.arch]:

@@ -1,1 +1,1 @@
-"""From a host or a pasted error to its causes, and to the images that fit."""
+"""Diagnose a host or a pasted error, and find the images that fit a host."""

@@ -1,4 +1,4 @@
-"""The files with which `init` starts a project."""
+"""Write the files of a new project, for `init`."""
 
 import json
 from importlib import metadata
@@ -12,12 +12,12 @@ _FILES = Path(__file__).with_name("files")
 PIN = ".github/actions/cudamatrix/requirements.txt"
 _PIN_HEAD = """\
 # Where the workflows get cudamatrix, as `cudamatrix @ git+https://HOST/PATH@COMMIT`. Never the bare name: it is on
-# no package index. While this file has only comments, the repository variable CUDAMATRIX_SOURCE gives the address.
+# no package index. While this file has only comments, the repository variable CUDAMATRIX_SOURCE gives the URL.
 """
 
 
 def start_project(folder: Path, source: str | None) -> tuple[list[Path], list[Path]]:
-    """Returns the files that it wrote, and those that were there already. The workflows install `source`."""
+    """Write the missing starter files, and return (written, already there). The workflows install `source`."""
     texts = {
         "matrix.yaml": (_FILES / "matrix.yaml").read_text(encoding="utf-8"),
         "matrix.schema.json": json.dumps(json_schema(), indent=2) + "\n",
@@ -40,7 +40,7 @@ def start_project(folder: Path, source: str | None) -> tuple[list[Path], list[Pa
 
 
 def installed_from() -> str | None:
-    """The commit that this cudamatrix was installed from, without any login, if another machine can reach it."""
+    """Return the VCS URL and commit that cudamatrix was installed from, without credentials. None unless HTTP(S)."""
     try:
         origin = json.loads(metadata.distribution("cudamatrix").read_text("direct_url.json") or "{}")
     except metadata.PackageNotFoundError:
@@ -48,6 +48,6 @@ def installed_from() -> str | None:
     url = urlsplit(origin.get("url", ""))
     if "vcs_info" not in origin or url.scheme not in ("http", "https"):
         return None
-    address = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{quote(url.path, safe='/%~')}"
-    within = f"#subdirectory={quote(origin['subdirectory'])}" if "subdirectory" in origin else ""
-    return f"{origin['vcs_info']['vcs']}+{address}@{origin['vcs_info']['commit_id']}{within}"
+    repository_url = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{quote(url.path, safe='/%~')}"
+    subdirectory = f"#subdirectory={quote(origin['subdirectory'])}" if "subdirectory" in origin else ""
+    return f"{origin['vcs_info']['vcs']}+{repository_url}@{origin['vcs_info']['commit_id']}{subdirectory}"

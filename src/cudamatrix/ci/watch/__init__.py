@@ -1,1 +1,1 @@
-"""Releases newer than the matrix: find them, propose rows, try those, and say what changed."""
+"""The `watch` command: find releases newer than the matrix, propose rows for them, and try those rows."""

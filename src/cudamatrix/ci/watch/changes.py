@@ -1,18 +1,21 @@
-"""What differs between an image of the matrix and its copy on a new release."""
+"""Compare an image of the matrix with its copy on a new release."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from cudamatrix.ci.watch.measure import Measured
+from cudamatrix.ci.watch.measure import Measurement
 from cudamatrix.image.build.plan import Plan
-from cudamatrix.lock.model import LayerName
+from cudamatrix.lock.layers import LayerName
 from cudamatrix.rules.code import driver_for_ptx
 
 _LAYERS: tuple[LayerName, ...] = ("cuda", "torch", "nvcc", "packages", "sdist")
 
 
-def compare(old: Plan, new: Plan, before: Measured | None, after: Measured | None) -> dict[str, Any]:
-    """What needs both measurements is null without them. A null driver is one that our tables do not know yet."""
+def compare(old: Plan, new: Plan, before: Measurement | None, after: Measurement | None) -> dict[str, Any]:
+    """Return the differences as JSON data.
+
+    The measured ones are null unless both images were measured. A driver is null if our tables do not have it yet.
+    """
     changes: dict[str, Any] = {
         "baseline": old.row.id,
         "driver": {"before": _text(old.row.driver), "after": _text(new.row.driver)},
@@ -44,7 +47,7 @@ def _libraries(old: Plan, new: Plan) -> list[dict[str, str | None]]:
 
 
 def _versions(plan: Plan) -> dict[str, str]:
-    """Python, CUDA, torch and the row's own packages. nvidia-cublas-cu12 and nvidia-cublas are one library."""
+    """Return the versions of Python and the locked packages. Names lose -cuNN, to compare across CUDA releases."""
     packages = [package for name in _LAYERS for package in plan.lock.layers.get(name, ())]
     suffix = f"-cu{plan.row.stack.cuda.major}"
     return {"python": str(plan.lock.python)} | {p.name.removesuffix(suffix): p.version for p in packages}

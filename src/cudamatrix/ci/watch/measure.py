@@ -1,4 +1,4 @@
-"""What a stack can do, read from its own binaries. Nothing here asks our tables about a toolkit or a torch."""
+"""Measure which GPUs a built image supports from its binaries, since our tables may not know a new release."""
 
 import json
 from dataclasses import dataclass
@@ -30,8 +30,11 @@ print(json.dumps({"targets": targets, "ptx": ptx}))
 
 
 @dataclass(frozen=True)
-class Measured:
-    """`gpus` are those that NVRTC compiles for and every library runs on. `size` is None for an unfinished image."""
+class Measurement:
+    """What an image supports: NVRTC's `targets` and `ptx` version, and the `gpus` that every library runs on too.
+
+    `size` is None if the build did not finish.
+    """
 
     targets: tuple[int, ...]
     ptx: Version
@@ -39,7 +42,7 @@ class Measured:
     size: int | None = None
 
 
-def measure(engine: Engine, plan: Plan, reference: str) -> Measured:
+def measure(engine: Engine, plan: Plan, reference: str) -> Measurement:
     note(f"{plan.row.id}: measuring")
     with engine.container(reference) as container:
         status, stdout, stderr = engine.execute(container.id, ["python", "-c", _ASK_NVRTC])
@@ -51,4 +54,4 @@ def measure(engine: Engine, plan: Plan, reference: str) -> Measured:
         unread = ", ".join(file.path for file in audit.unread[:3]) or "any of its libraries"
         raise FailedError(f"The audit of {plan.row.id} could not read the GPU code of {unread}.")
     gpus = [sm for sm in audit.covered if best_target(answer["targets"], sm) and not architectures()[sm].arm]
-    return Measured(tuple(answer["targets"]), Version.parse(answer["ptx"]), tuple(gpus))
+    return Measurement(tuple(answer["targets"]), Version.parse(answer["ptx"]), tuple(gpus))

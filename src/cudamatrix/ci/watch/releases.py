@@ -1,4 +1,4 @@
-"""Releases on the package index. uv leaves out those that are yanked."""
+"""Find new CUDA and torch releases on the package index. uv leaves out those that are yanked."""
 
 import re
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from cudamatrix.rules.versions import Version
 
 @dataclass(frozen=True)
 class Release:
-    """A toolkit's version is its series (13.5). `python` is set where the default Python has no wheel of it."""
+    """A CUDA series (13.5) or a torch version. `python` is set if it has no wheel for the default Python."""
 
     product: Literal["cuda", "torch"]
     version: Version
@@ -31,7 +31,7 @@ def toolkits_after(cuda: Version) -> list[Release]:
 
 
 def torches_after(torch: Version) -> list[Release]:
-    """The newest of each series. A row that says 2.7 means all of 2.7, so 2.7.1 is no news to it."""
+    """Return the latest release of each newer torch series. 2.7 covers all of 2.7.x, so 2.7.1 is not newer."""
     usual = default_python(Version.parse("999.0"))
     newest = max(release.highest_python for release in torch_releases().values())
     by_series: dict[Version, Release] = {}
@@ -44,7 +44,7 @@ def torches_after(torch: Version) -> list[Release]:
 
 
 def cuda_of(torch: Release) -> Version:
-    """The CUDA that this torch's default wheel brings."""
+    """Return the CUDA version that this torch's default wheel depends on."""
     packages = Index(torch.python or default_python(torch.version)).resolve([f"torch=={torch.version}"])
     runtime = next((p for p in packages if re.fullmatch(r"nvidia-cuda-runtime(-cu\d+)?", p.name)), None)
     if runtime is None:
@@ -53,8 +53,10 @@ def cuda_of(torch: Release) -> Version:
 
 
 def _newest_of_each_series(index: Index, name: str, down_to: Version) -> Iterator[Version]:
-    """Ask for the newest, then for the newest below its series. Dependencies are left out: uv would pass over a
-    release whose dependencies conflict, and we have to report it."""
+    """Yield the latest version of each major.minor series, newest first, down to the series of `down_to`.
+
+    Dependencies are not resolved: uv would skip a release whose dependencies conflict, and we have to report it.
+    """
     below = ""
     while True:
         try:

@@ -1,4 +1,4 @@
-"""Lock, build and verify a candidate, away from images/. Whatever goes wrong is its result."""
+"""Lock, build and verify a candidate without touching images/. A failure is recorded in its outcome."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,18 +7,17 @@ from pathlib import Path
 from typing import Any, Literal
 
 from cudamatrix.ci.watch.changes import compare
-from cudamatrix.ci.watch.measure import Measured, measure
+from cudamatrix.ci.watch.entries import add_entries, to_yaml
+from cudamatrix.ci.watch.measure import Measurement, measure
 from cudamatrix.ci.watch.propose import Candidate
-from cudamatrix.ci.watch.rows import add_rows, to_yaml
 from cudamatrix.console import note
 from cudamatrix.errors import CudamatrixError, FailedError, HostError
 from cudamatrix.files import write_text
 from cudamatrix.image.build.builder import Builder
 from cudamatrix.image.build.plan import Plan
 from cudamatrix.image.build.prune import removable
-from cudamatrix.image.engine import Engine
+from cudamatrix.image.engine import Engine, registry_digest
 from cudamatrix.image.render import dockerfile_path
-from cudamatrix.image.engine import registry_digest
 from cudamatrix.lock.store import LockStore
 from cudamatrix.matrix.model import Matrix, Row
 from cudamatrix.verify.report import Report
@@ -29,7 +28,10 @@ Status = Literal["proposed", "refused", "locked", "passed", "failed", "not-run"]
 
 @dataclass
 class Outcome:
-    """`refused`: `check` rules the row out. `not-run`: this host lacked something. `step` is where it stopped."""
+    """The result of trying a candidate. `step` is where it stopped.
+
+    The status is `refused` if `check` rejects it, and `not-run` if this host lacked something.
+    """
 
     candidate: Candidate
     status: Status
@@ -38,24 +40,22 @@ class Outcome:
     plans: list[Plan] = field(default_factory=list)
     reports: list[Report] = field(default_factory=list)
     changes: dict[str, Any] | None = None
-    unmeasured: str = ""
+    measure_error: str = ""
     written: bool = False
 
     @classmethod
     def untried(cls, candidate: Candidate) -> "Outcome":
-        if candidate.row is None:
-            return cls(candidate, "failed", "lock", candidate.obstacle)
-        return (
-            cls(candidate, "refused", "check", candidate.obstacle) if candidate.obstacle else cls(candidate, "proposed")
-        )
+        if candidate.entry is None:
+            return cls(candidate, "failed", "lock", candidate.error)
+        return cls(candidate, "refused", "check", candidate.error) if candidate.error else cls(candidate, "proposed")
 
     def to_json(self) -> dict[str, Any]:
         candidate = self.candidate
         return {
             "product": candidate.release.product,
             "release": str(candidate.release.version),
-            "row": candidate.row and to_yaml(candidate.row),
-            "ids": [row.id for row in candidate.images],
+            "row": candidate.entry and to_yaml(candidate.entry),
+            "ids": [row.id for row in candidate.rows],
             "left_out": list(candidate.left_out),
             "status": self.status,
             "step": self.step,
@@ -63,33 +63,33 @@ class Outcome:
             "findings": [finding.to_json() for finding in candidate.findings],
             "reports": [report.model_dump() for report in self.reports],
             "changes": self.changes,
-            "unmeasured": self.unmeasured or None,
+            "unmeasured": self.measure_error or None,
             "written": self.written,
         }
 
 
-class _OnTrial(Matrix):
-    """Locks go beside the logs. In images/, one that belongs to no row would be drift."""
+class _TrialMatrix(Matrix):
+    """A matrix that keeps its locks with the logs. In images/, a lock without a row would count as drift."""
 
     def folder_of(self, row: Row) -> Path:
         return self.make_results_folder(row) / "trial"
 
 
 class Trials:
-    """Without an engine, candidates are only locked. With `keep`, the images that were built stay."""
+    """Tries candidates. Without an engine they are only locked. With `keep`, built images are not removed."""
 
     def __init__(self, matrix: Matrix, engine: Engine | None, *, keep: bool = False) -> None:
-        self.matrix = _OnTrial(matrix.path, matrix.rows, matrix.registry)
+        self.matrix = _TrialMatrix(matrix.path, matrix.rows, matrix.registry)
         self.store = LockStore(self.matrix)
         self.engine = engine
         self.keep = keep
-        self._baselines: dict[str, Measured] = {}
-        self._stacks: dict[str, Measured] = {}
+        self._baselines: dict[str, Measurement] = {}
+        self._stacks: dict[str, Measurement] = {}
 
     def run(self, outcome: Outcome) -> None:
         try:
             outcome.step = "lock"
-            outcome.plans = [self._plan(row) for row in outcome.candidate.images]
+            outcome.plans = [self._plan(row) for row in outcome.candidate.rows]
             outcome.status = "locked"
             if self.engine:
                 self._verify(self.engine, outcome)
@@ -104,7 +104,7 @@ class Trials:
         return Plan.of(self.matrix, row, self.store.ensure(row, registry_digest))
 
     def _verify(self, engine: Engine, outcome: Outcome) -> None:
-        with self._tidying(engine, outcome.plans):
+        with self._cleanup(engine, outcome.plans):
             size = None
             try:
                 for plan in outcome.plans:
@@ -129,15 +129,15 @@ class Trials:
             old = self._plan(outcome.candidate.baseline)
             after = self._measure(engine, new, size)
             if old.inputs not in self._baselines:
-                with self._tidying(engine, [old]):
+                with self._cleanup(engine, [old]):
                     self._baselines[old.inputs] = self._measure(engine, old, Builder(engine).build(old).size)
             before = self._baselines[old.inputs]
         except CudamatrixError as error:
-            outcome.unmeasured = str(error)
+            outcome.measure_error = str(error)
         outcome.changes = compare(old, new, before, after) if old else None
 
-    def _measure(self, engine: Engine, plan: Plan, size: int | None) -> Measured:
-        """The packages alone: from the stage `arch` up, code is compiled for the row's GPUs whatever the release."""
+    def _measure(self, engine: Engine, plan: Plan, size: int | None) -> Measurement:
+        """Measure the stage below `arch`. Later stages add code for the row's GPUs whatever the release supports."""
         packages = next((stage.parent for stage in plan.stages if stage.name == "arch"), None)
         if packages and (packages.tag in self._stacks or engine.inspect(packages.tag)):
             if packages.tag not in self._stacks:
@@ -148,8 +148,8 @@ class Trials:
         return replace(measure(engine, plan, plan.row.tag), size=size)  # A pulled image has no stages.
 
     @contextmanager
-    def _tidying(self, engine: Engine, plans: Sequence[Plan]) -> Iterator[None]:
-        """Afterwards, remove the images and stages that were not there before and that no other image uses."""
+    def _cleanup(self, engine: Engine, plans: Sequence[Plan]) -> Iterator[None]:
+        """On exit, remove the images and stages that were built inside the block and that no other image uses."""
         images = [plan.row.tag for plan in plans if engine.inspect(plan.row.tag) is None]
         stages = {stage.tag: None for plan in plans for stage in plan.stages if engine.inspect(stage.tag) is None}
         try:
@@ -164,10 +164,10 @@ class Trials:
 
 
 def adopt(matrix: Matrix, outcomes: Sequence[Outcome]) -> None:
-    """Add the rows that came through to the matrix, with the very locks that were tried."""
+    """Add the candidates that locked or passed to the matrix, with the same locks that were tried."""
     good = [outcome for outcome in outcomes if outcome.status in ("locked", "passed")]
     if good:
-        add_rows(matrix, [outcome.candidate.row for outcome in good if outcome.candidate.row])
+        add_entries(matrix, [outcome.candidate.entry for outcome in good if outcome.candidate.entry])
     for outcome in good:
         for plan in outcome.plans:
             write_text(LockStore(matrix).path(plan.row), plan.lock.to_text())

@@ -4,7 +4,7 @@ from pathlib import Path
 import click
 
 from cudamatrix.ci.changes import changed_since, checks_digest
-from cudamatrix.ci.jobs import Load, gpu_jobs, hosted_jobs
+from cudamatrix.ci.jobs import Batch, gpu_jobs, hosted_jobs
 from cudamatrix.cli.common import chosen, ids_argument, json_option, matrix_option, show
 from cudamatrix.console import size, table
 from cudamatrix.image.build.plan import Plan
@@ -50,7 +50,7 @@ def command(
         show(as_json, {"inputs": inputs, "checks": checks}, table(list(inputs.items())))
         return
 
-    hosted, on_gpus = hosted_jobs([Load.of(plan) for plan in plans], disk * 1e9), gpu_jobs(plans, gpu_runners)
+    hosted, on_gpus = hosted_jobs([Batch.of(plan) for plan in plans], disk * 1e9), gpu_jobs(plans, gpu_runners)
     if github_output:
         with github_output.open("a", encoding="utf-8") as outputs:
             outputs.write(

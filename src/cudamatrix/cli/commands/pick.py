@@ -6,7 +6,14 @@ from cudamatrix.cli.common import json_option, matrix_option, show
 from cudamatrix.console import table
 from cudamatrix.diagnose.hosts.model import Gpu, Host
 from cudamatrix.diagnose.pick.choose import Choice, choose, host_with_gpu
-from cudamatrix.diagnose.pick.fleet import Node, common_images, host_files, overridden, placed_findings, survey
+from cudamatrix.diagnose.pick.fleet import (
+    HostResult,
+    choose_for_files,
+    common_rows,
+    findings_with_files,
+    host_files,
+    with_overrides,
+)
 from cudamatrix.errors import InputError
 from cudamatrix.matrix import values
 from cudamatrix.matrix.load import load_matrix
@@ -28,14 +35,14 @@ def command(
     Several files, or a folder of them, give a table of the fleet.
     """
     flags, matrix = _described(gpus, driver), load_matrix(matrix_path)
-    nodes = survey(matrix, host_files(paths), flags)
-    if len(nodes) > 1 or any(path.is_dir() for path in paths):
-        return _show_fleet(nodes, as_json)
-    if nodes and nodes[0].error:
-        raise InputError(nodes[0].error)
-    choice = nodes[0].choice if nodes else choose(matrix, flags if gpus else overridden(host_with_gpu(), flags))
+    results = choose_for_files(matrix, host_files(paths), flags)
+    if len(results) > 1 or any(path.is_dir() for path in paths):
+        return _show_fleet(results, as_json)
+    if results and results[0].error:
+        raise InputError(results[0].error)
+    choice = results[0].choice if results else choose(matrix, flags if gpus else with_overrides(host_with_gpu(), flags))
     show(as_json, choice.to_json(), _text(choice))
-    return int(not choice.images)
+    return int(not choice.rows)
 
 
 def _described(gpus: tuple[str, ...], driver: str | None) -> Host:
@@ -50,41 +57,41 @@ def _described(gpus: tuple[str, ...], driver: str | None) -> Host:
 
 def _text(choice: Choice) -> str:
     parts = [str(choice.host)]
-    if choice.images:
+    if choice.rows:
         rows = [
             (i.id, str(i.stack.cuda), str(i.stack.torch or "-"), "+".join(map(str, i.stack.arch)), str(i.driver))
-            for i in choice.images
+            for i in choice.rows
         ]
         parts.append(table([("ID", "CUDA", "TORCH", "BUILT FOR", "LOWEST DRIVER"), *rows]))
     parts += [finding.to_text() for finding in choice.findings]
-    if choice.images and not choice.host.driver_or_branch:
+    if choice.rows and not choice.host.driver_or_branch:
         parts.append("An image starts only on its lowest driver or a newer one. Give --driver to leave out the others.")
-    elif choice.images:
-        parts.append(f"Best: {choice.images[0].id}. `cudamatrix build {choice.images[0].id}` builds it.")
+    elif choice.rows:
+        parts.append(f"Best: {choice.rows[0].id}. `cudamatrix build {choice.rows[0].id}` builds it.")
     return "\n\n".join(parts)
 
 
-def _show_fleet(nodes: list[Node], as_json: bool) -> int:
-    common, findings = [row.id for row in common_images(nodes)], placed_findings(nodes)
+def _show_fleet(results: list[HostResult], as_json: bool) -> int:
+    common, findings = [row.id for row in common_rows(results)], findings_with_files(results)
     rows = [
         (
-            str(node.path),
-            node.choice.host.gpus_text() or "unknown",
-            str(node.choice.host.driver or "unknown"),
-            node.choice.images[0].id if node.choice.images else "cannot tell" if node.error else "none",
+            str(result.path),
+            result.choice.host.gpus_text() or "unknown",
+            str(result.choice.host.driver or "unknown"),
+            result.choice.rows[0].id if result.choice.rows else "cannot tell" if result.error else "none",
         )
-        for node in nodes
+        for result in results
     ]
     parts = [
         table([("FILE", "GPUS", "DRIVER", "BEST IMAGE"), *rows]),
         *(finding.to_text() for finding in findings),
-        *(node.error for node in nodes if node.error),
+        *(result.error for result in results if result.error),
         f"On every host: {', '.join(common)}." if common else "No one image is known to fit every host.",
     ]
     data = {
         "images": common,
         "findings": [finding.to_json() for finding in findings],
-        "hosts": [node.to_json() for node in nodes],
+        "hosts": [result.to_json() for result in results],
     }
     show(as_json, data, "\n\n".join(parts))
-    return 2 if any(node.error for node in nodes) else int(not all(node.choice.images for node in nodes))
+    return 2 if any(result.error for result in results) else int(not all(result.choice.rows for result in results))

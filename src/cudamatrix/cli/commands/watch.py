@@ -55,10 +55,10 @@ def command(
 
 def _picked(candidates: list[Candidate], patterns: tuple[str, ...]) -> list[Candidate]:
     def matches(candidate: Candidate, pattern: str) -> bool:
-        return any(fnmatch(row.id, pattern.lower()) for row in candidate.images)
+        return any(fnmatch(row.id, pattern.lower()) for row in candidate.rows)
 
     for pattern in patterns:
         if not any(matches(candidate, pattern) for candidate in candidates):
-            known = ", ".join(row.id for candidate in candidates for row in candidate.images) or "none"
+            known = ", ".join(row.id for candidate in candidates for row in candidate.rows) or "none"
             raise InputError(f"No proposed image is {pattern}. The proposed ones are: {known}.")
     return [c for c in candidates if not patterns or any(matches(c, pattern) for pattern in patterns)]

@@ -1,1 +1,1 @@
-"""From a pasted error, or from this host, to its cause and an image that works."""
+"""The `doctor` command: find the cause of a pasted error or of a fault on this host, and name an image that works."""

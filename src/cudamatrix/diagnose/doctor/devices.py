@@ -1,11 +1,11 @@
-"""The GPUs that a report speaks of. The more a tool's word counts, the earlier it is asked."""
+"""Find the GPUs in a report. nvidia-smi is trusted most, then compute capabilities, then model names."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
-from cudamatrix.diagnose.doctor.drivers import ceiling_in, driver_in, is_demanded
+from cudamatrix.diagnose.doctor.drivers import driver_cuda_in, driver_in, is_requirement
 from cudamatrix.diagnose.doctor.paste import Paste, patterns
 from cudamatrix.diagnose.hosts.model import Gpu, Host
 from cudamatrix.diagnose.hosts.smi import MAX_GPUS, parse_smi
@@ -101,12 +101,13 @@ _FOREIGN_SOFTWARE = {
 
 
 def host_in(plain: str, paste: Paste) -> Host:
+    """Return the GPUs and driver that the report describes."""
     host = parse_smi(plain)
     if not host.gpus or host.unidentified:
         host = replace(host, gpus=_gpus(paste, host.gpus))
-    driver, ceiling = driver_in(paste.flat, host.driver), host.ceiling or ceiling_in(paste.flat)
-    gpus = host.gpus or (() if driver or ceiling else _foreign(paste))
-    return Host(gpus, driver, ceiling, any(in_arm_machines_only(gpu.name) for gpu in gpus))
+    driver, driver_cuda = driver_in(paste.flat, host.driver), host.driver_cuda or driver_cuda_in(paste.flat)
+    gpus = host.gpus or (() if driver or driver_cuda else _foreign(paste))
+    return Host(gpus, driver, driver_cuda, any(in_arm_machines_only(gpu.name) for gpu in gpus))
 
 
 def _gpus(paste: Paste, unidentified: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
@@ -133,12 +134,12 @@ def _capabilities(flat: str) -> Iterator[int]:
             major = int(match[1], 16 if "0x" in pattern.pattern else 10)
             sm = major * 10 + int(match[2])
             # Fermi is older than our tables, and still turns up.
-            if (sm in architectures() or sm in (20, 21)) and not is_demanded(match):
+            if (sm in architectures() or sm in (20, 21)) and not is_requirement(match):
                 yield sm
 
 
 def _named(paste: Paste) -> Iterator[tuple[Gpu, bool]]:
-    """Each GPU that is named, and whether it follows a label such as "GPU 0:"."""
+    """Yield each GPU model that the report names, and whether it follows a label such as "GPU 0:"."""
     for match in _MODEL.finditer(paste.flat):
         before = paste.flat[max(0, match.start() - 60) : match.start()]
         bare = match["short"] and not match["ti"]
@@ -154,14 +155,14 @@ def _named(paste: Paste) -> Iterator[tuple[Gpu, bool]]:
 
 
 def _foreign(paste: Paste) -> tuple[Gpu, ...]:
-    """Asked only where there is no sign of an NVIDIA GPU: many machines have a second, built-in one."""
+    """Return the first non-CUDA device named. Use only if no NVIDIA GPU was found: many machines have both."""
     names = [paste.text[match.start() : match.end()] for pattern in _FOREIGN if (match := pattern.search(paste.flat))]
     names += [name for name, pattern in _FOREIGN_SOFTWARE.items() if not names and pattern.search(paste.flat)]
     return tuple(gpu for gpu in map(Gpu.named, names) if gpu.foreign)[:1]
 
 
-def place_of_device(paste: Paste, host: Host) -> tuple[int, int] | None:
-    """Where the report shows its first device."""
+def device_span(paste: Paste, host: Host) -> tuple[int, int] | None:
+    """Return the start and end offsets of the first device's name in the report."""
     name = host.gpus[0].name if host.gpus else ""
     shown = _FOREIGN_SOFTWARE.get(name) or re.compile(re.escape(name.lower()))
     return match.span() if name and (match := shown.search(paste.flat)) else None

@@ -1,4 +1,4 @@
-"""The result of `doctor`, and the images that go with each cause."""
+"""The result of `doctor`: a verdict, the findings, and the images that fit."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -7,10 +7,10 @@ from typing import Any, Literal
 
 from packaging.requirements import Requirement
 
-from cudamatrix.diagnose.doctor.clue import Clue
+from cudamatrix.diagnose.doctor.ranking import WeightedFinding
 from cudamatrix.diagnose.hosts.model import QUERY, Host
-from cudamatrix.diagnose.pick.advice import row_for, row_text, why_nothing_fits
-from cudamatrix.diagnose.pick.fit import fitting
+from cudamatrix.diagnose.pick.advice import entry_text, suggest_stack, why_nothing_fits
+from cudamatrix.diagnose.pick.fit import fitting_rows
 from cudamatrix.findings import Finding, has_error
 from cudamatrix.matrix.model import Matrix, Row
 from cudamatrix.rules.facts.packages import package_facts
@@ -21,14 +21,14 @@ Verdict = Literal["fault-found", "not-your-environment", "cannot-tell"]
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """`facts` are what was read, by title. `ask` is the one command that gets the facts that are missing."""
+    """What `doctor` prints. `facts` are (label, value) pairs; `ask` is a command that prints the missing ones."""
 
     verdict: Verdict
     host: Host
     facts: Sequence[tuple[str, str]]
     findings: Sequence[Finding]
     notes: Sequence[str]
-    images: Sequence[Row]
+    rows: Sequence[Row]
     ask: str | None
 
     def to_json(self) -> dict[str, Any]:
@@ -38,7 +38,7 @@ class Diagnosis:
             "facts": [{"name": name, "value": value} for name, value in self.facts],
             "findings": [finding.to_json() for finding in self.findings],
             "notes": list(self.notes),
-            "images": [row.id for row in self.images],
+            "images": [row.id for row in self.rows],
             "ask": self.ask,
         }
 
@@ -46,22 +46,27 @@ class Diagnosis:
 def conclude(
     matrix: Matrix,
     host: Host,
-    clues: Sequence[Clue],
+    weighted: Sequence[WeightedFinding],
     *,
     facts: Sequence[tuple[str, str]],
     notes: Sequence[str],
     cleared: bool,
     frameworks: Collection[str] = (),
 ) -> Diagnosis:
-    """`cleared` says that, if no clue is an error, enough was seen to acquit the environment."""
-    cures = {clue.cure for clue in clues if clue.finding.severity == "error"}
+    """Give the verdict, and add advice on images to each error.
+
+    `cleared` says that enough is known to answer "not-your-environment" if there is no error.
+    """
+    cures = {item.cure for item in weighted if item.finding.severity == "error"}
     compiles = bool(cures & {"compiler", "rebuild"})
-    rows = sorted(fitting(matrix, host), key=lambda row: (compiles and not row.nvcc, not _has(row, frameworks)))
+    rows = sorted(
+        fitting_rows(matrix, host), key=lambda row: (compiles and not row.nvcc, not _has_framework(row, frameworks))
+    )
     findings = [
-        replace(clue.finding, remedy=f"{clue.finding.remedy}\n{_image_for(clue.cure, matrix, host, rows)}".strip())
-        if clue.finding.severity == "error"
-        else clue.finding
-        for clue in clues
+        replace(item.finding, remedy=f"{item.finding.remedy}\n{_image_advice(item.cure, matrix, host, rows)}".strip())
+        if item.finding.severity == "error"
+        else item.finding
+        for item in weighted
     ]
     verdict: Verdict = "fault-found" if has_error(findings) else "not-your-environment" if cleared else "cannot-tell"
     foreign = any(gpu.foreign for gpu in host.gpus)
@@ -70,12 +75,13 @@ def conclude(
     return Diagnosis(verdict, host, facts, findings, notes, [] if cures == {"none"} else rows, ask)
 
 
-def _has(row: Row, frameworks: Collection[str]) -> bool:
+def _has_framework(row: Row, frameworks: Collection[str]) -> bool:
     names = [Requirement(text).name.lower() for text in (*row.pip, *row.sdist)]
     return any(re.match(framework, name) for framework in frameworks for name in names)
 
 
-def _image_for(cure: Cure, matrix: Matrix, host: Host, rows: Sequence[Row]) -> str:
+def _image_advice(cure: Cure, matrix: Matrix, host: Host, rows: Sequence[Row]) -> str:
+    """Return the sentence of a remedy that says which image helps, or that none does."""
     if cure == "none":
         return "No image helps with this."
     if cure == "host":
@@ -86,9 +92,9 @@ def _image_for(cure: Cure, matrix: Matrix, host: Host, rows: Sequence[Row]) -> s
     floor = "" if host.driver_or_branch or not rows else f", on driver {rows[0].driver} or newer"
     fits = f"The image {rows[0].id} fits this GPU{floor}." if rows else ""
     if cure != "image" and not (rows and rows[0].nvcc):
-        row = rows[0].stack if rows else row_for(host)
-        if row and row.cuda >= package_facts().supply.nvcc_from:
-            added = row_text(matrix, replace(row, arch=host.arch, drivers=()), nvcc=True)
+        stack = rows[0].stack if rows else suggest_stack(host)
+        if stack and stack.cuda >= package_facts().supply.nvcc_from:
+            added = entry_text(matrix, replace(stack, arch=host.arch, drivers=()), nvcc=True)
             return start + f"{fits} To compile in an image, add this row to matrix.yaml: {added}".lstrip()
     if rows:
         return start + fits + (" It has nvcc." if rows[0].nvcc else "")

@@ -1,4 +1,4 @@
-"""The driver that a report speaks of, where nvidia-smi's own output does not show it."""
+"""Find the driver version in a report, from kernel messages and prose as well as nvidia-smi."""
 
 import re
 from itertools import islice
@@ -25,9 +25,9 @@ _IN_PROSE = patterns(
 _UNLABELLED = re.compile(r"[ (.](?:(?<=\.so\.)|(?<!\.))([3-6]\d\d\.\d{2,3}\.\d\d)(?![.]?\d| or | and )")
 # In these cases such a number is not the driver's.
 _OTHER_LIBRARY = re.compile(r"compat\b|mismatch|forward compatibility|driver combination")
-_DEMAND = re.compile(r"(?:requires?|required|needs?|minimum|least|recommended|install|supports?)\b[^.:]{0,25}$")
+_REQUIREMENT = re.compile(r"(?:requires?|required|needs?|minimum|least|recommended|install|supports?)\b[^.:]{0,25}$")
 _WORKS = re.compile(r"(?:(?!not |n't |but |fail)[^.:]){0,80}?\bwork(?:s|ed)?\b")
-_CEILINGS = patterns(
+_DRIVER_CUDA = patterns(
     r"too old \(found version (\d{1,2})0(\d)0\)",
     r"cuda driver version ?[:=] ?(\d{1,2})0(\d)0\b",
     r"driver (?:version / runtime version:?|api version:|version:) (\d{1,2})\.(\d)\b",
@@ -38,27 +38,28 @@ _CEILINGS = patterns(
 
 
 def driver_in(flat: str, shown: Version | None) -> Version | None:
-    """`shown` is what nvidia-smi says. Only the kernel's own word counts for more."""
+    """Return the driver version: the kernel module's, else nvidia-smi's (`shown`), else one named in prose."""
     if kernel := next(filter(None, (pattern.search(flat) for pattern in _KERNEL_MODULES)), None):
         # TensorFlow writes 367.44 as 367.44.0.
         return Version.parse(kernel[1].removesuffix(".0"))
     if shown:
         return shown
     named = [match for pattern in _IN_PROSE for match in islice(pattern.finditer(flat), _MENTIONS)]
-    named = [match for match in named if not is_demanded(match)]
-    # Of a driver that works and one that does not, the report is about the second.
+    named = [match for match in named if not is_requirement(match)]
+    # A report may also name a driver that works, but it is about the one that fails.
     named = [match for match in named if not _WORKS.match(flat, match.end())] or named
     if not named and not _OTHER_LIBRARY.search(flat):
-        named = [match for match in islice(_UNLABELLED.finditer(flat), _MENTIONS) if not is_demanded(match)]
+        named = [match for match in islice(_UNLABELLED.finditer(flat), _MENTIONS) if not is_requirement(match)]
     found = [Version.parse(match[1]) for match in named]
     return max(found, key=lambda driver: len(driver.parts)) if len({driver.major for driver in found}) == 1 else None
 
 
-def ceiling_in(flat: str) -> Version | None:
-    match = next(filter(None, (pattern.search(flat) for pattern in _CEILINGS)), None)
+def driver_cuda_in(flat: str) -> Version | None:
+    """Return the newest CUDA that the driver supports, if the report says it."""
+    match = next(filter(None, (pattern.search(flat) for pattern in _DRIVER_CUDA)), None)
     return Version.parse(f"{match[1]}.{match[2]}") if match else None
 
 
-def is_demanded(match: re.Match[str]) -> bool:
-    """Whether this is a version that something requires, and not one that is there."""
-    return bool(_DEMAND.search(match.string[max(0, match.start() - 40) : match.start()]))
+def is_requirement(match: re.Match[str]) -> bool:
+    """Return whether the matched version is a requirement ("needs 535") rather than what is installed."""
+    return bool(_REQUIREMENT.search(match.string[max(0, match.start() - 40) : match.start()]))

@@ -1,4 +1,4 @@
-"""A Python environment: where its packages are, and which ones. None of them is imported."""
+"""List the packages of a Python environment without importing them."""
 
 import json
 import os
@@ -30,7 +30,7 @@ class Environment:
         return Version.parse(number[0]) if number else None
 
     def torch_build(self) -> dict[str, str]:
-        """What torch/version.py says of `cuda` and `hip`, read as text. A build without one has None there."""
+        """Return `cuda` and `hip` from the text of torch/version.py. A build without one has the string "None"."""
         for site in self.sites:
             if (file := site / "torch" / "version.py").is_file():
                 text = file.read_text(encoding="utf-8", errors="replace")
@@ -39,12 +39,12 @@ class Environment:
 
 
 def python_environment(given: Path | None) -> Environment:
-    """`given` is an interpreter or an environment's folder. The default is the one that `python` starts."""
+    """Inspect `given`, an interpreter or an environment's folder. The default is the `python` on PATH."""
     python = _interpreter(given)
-    said = output_of([str(python), "-c", _ASK])
-    answer = re.search(r"^paths=(\[.*\])$", said, re.MULTILINE)
+    output = output_of([str(python), "-c", _ASK])
+    answer = re.search(r"^paths=(\[.*\])$", output, re.MULTILINE)
     if answer is None:
-        raise InputError(f"{python} is no working Python: {' '.join(said.split())[:200] or 'it printed nothing'}.")
+        raise InputError(f"{python} is no working Python: {' '.join(output.split())[:200] or 'it printed nothing'}.")
     folders = (Path(entry).resolve() for entry in json.loads(answer[1]) if entry.endswith("-packages"))
     sites = [folder for folder in dict.fromkeys(folders) if folder.is_dir()]
     packages: dict[str, str] = {}

@@ -1,19 +1,19 @@
-"""Find the known error messages in a report, and read each in its setting."""
+"""Find the known error messages (signatures) in a report, and turn them into findings."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from cudamatrix.diagnose.doctor.circumstances import Setting
-from cudamatrix.diagnose.doctor.clue import Clue, Weight
+from cudamatrix.diagnose.doctor.conditions import Context
 from cudamatrix.diagnose.doctor.details import DETAILS
 from cudamatrix.diagnose.doctor.paste import Paste
+from cudamatrix.diagnose.doctor.ranking import Weight, WeightedFinding
 from cudamatrix.findings import Finding
 from cudamatrix.rules.facts.gpus import capability
 from cudamatrix.rules.facts.signatures import Signature, signatures
 
 _WEIGHTS = {"failure": Weight.FAILURE, "symptom": Weight.SYMPTOM, "hint": Weight.HINT}
-_UNNAMED = {"library": "a CUDA library", "file": "a header"}
+_DEFAULT_FIELDS = {"library": "a CUDA library", "file": "a header"}
 # A pattern whose first matches are all to be ignored is given up, so that a log full of them stays quick.
 _TRIES = 200
 # Tracebacks list the numbered lines around the one that failed, and those hold the text of other errors.
@@ -27,28 +27,32 @@ _STATUS = re.compile(
 
 
 @dataclass(frozen=True)
-class Sighting:
+class SignatureMatch:
+    """Where a signature matched in a report. `groups` are the named groups of its regular expression."""
+
     signature: Signature
-    place: int
+    offset: int
     line: int
     evidence: str
     groups: dict[str, str]
 
 
-def sightings(paste: Paste) -> list[Sighting]:
-    """The first appearance of each signature."""
+def match_signatures(paste: Paste) -> list[SignatureMatch]:
+    """Return the first match of each signature, in report order."""
     found = []
     statuses: dict[int | None, re.Match[str]] = {}
     for status in _STATUS.finditer(paste.flat):
         statuses.setdefault(int(status[1] or status[2]), status)
     for signature in signatures().values():
-        worded = (_first(pattern, signature.ignore, paste) for pattern in signature.patterns)
-        matches = filter(None, (*worded, statuses.get(signature.status)))
+        by_text = (_first(pattern, signature.ignore, paste) for pattern in signature.patterns)
+        matches = filter(None, (*by_text, statuses.get(signature.status)))
         if match := min(matches, key=lambda match: match.start(), default=None):
             groups = {name: paste.text[slice(*match.span(name))] for name, text in match.groupdict().items() if text}
             start = match.start()
-            found.append(Sighting(signature, start, paste.number_at(start), paste.evidence_at(*match.span()), groups))
-    return sorted(found, key=lambda sighting: sighting.place)
+            found.append(
+                SignatureMatch(signature, start, paste.number_at(start), paste.evidence_at(*match.span()), groups)
+            )
+    return sorted(found, key=lambda match: match.offset)
 
 
 def _first(pattern: re.Pattern[str], ignore: str, paste: Paste) -> re.Match[str] | None:
@@ -59,35 +63,37 @@ def _first(pattern: re.Pattern[str], ignore: str, paste: Paste) -> re.Match[str]
     return None
 
 
-def clues_of(sighting: Sighting, setting: Setting) -> Iterator[Clue]:
-    """The likeliest meaning, and its rival if the report does not tell them apart."""
-    seen = sighting.signature
-    meant = next((signatures()[name] for condition, name in seen.instead.items() if setting.holds(condition)), seen)
-    weight = min(_WEIGHTS[seen.weight], _WEIGHTS[meant.weight])
-    if meant.cause is None:
+def findings_of(match: SignatureMatch, context: Context) -> Iterator[WeightedFinding]:
+    """Yield the likeliest cause of a matched message, and a second one if the report does not rule it out."""
+    matched = match.signature
+    signature = next(
+        (signatures()[name] for condition, name in matched.instead.items() if context.holds(condition)), matched
+    )
+    weight = min(_WEIGHTS[matched.weight], _WEIGHTS[signature.weight])
+    if signature.cause is None:
         return
-    if not meant.rival or (meant.settled and setting.holds(meant.settled)):
-        yield _clue(meant, weight, sighting, setting)
+    if not signature.rival or (signature.settled and context.holds(signature.settled)):
+        yield _finding(signature, weight, match, context)
         return
-    check = f"To tell which: {meant.check}"
-    yield _clue(meant, weight, sighting, setting, "Most likely: ", check)
-    yield _clue(signatures()[meant.rival], Weight.HINT, sighting, setting, "Less likely: ", check)
+    check = f"To tell which: {signature.check}"
+    yield _finding(signature, weight, match, context, "Most likely: ", check)
+    yield _finding(signatures()[signature.rival], Weight.HINT, match, context, "Less likely: ", check)
 
 
-def _clue(
-    meant: Signature, weight: Weight, sighting: Sighting, setting: Setting, rank: str = "", check: str = ""
-) -> Clue:
-    assert meant.cause is not None
-    host = setting.host
-    words = _UNNAMED | sighting.groups
-    words |= {
+def _finding(
+    signature: Signature, weight: Weight, match: SignatureMatch, context: Context, prefix: str = "", check: str = ""
+) -> WeightedFinding:
+    assert signature.cause is not None
+    host = context.host
+    fields = _DEFAULT_FIELDS | match.groups
+    fields |= {
         "gpu": host.gpus_text() if host.arch else "this GPU",
         "arch": capability(host.arch[0]) if host.arch else "X.Y",
         "sm": str(host.arch[0]) if host.arch else "XY",
         "foreign": next((f"{gpu.name} {gpu.foreign}" for gpu in host.gpus if gpu.foreign), ""),
     }
-    detail = DETAILS[meant.detail](setting, sighting.groups) if meant.detail else ""
-    remedy = "\n".join(filter(None, [meant.remedy.format_map(words), detail, check.format_map(words)]))
-    message = rank + meant.message.format_map(words)
-    finding = Finding(meant.cause, "error", message, sighting.evidence, remedy, line=sighting.line)
-    return Clue(finding, weight, meant.cure, sighting.place)
+    detail = DETAILS[signature.detail](context, match.groups) if signature.detail else ""
+    remedy = "\n".join(filter(None, [signature.remedy.format_map(fields), detail, check.format_map(fields)]))
+    message = prefix + signature.message.format_map(fields)
+    finding = Finding(signature.cause, "error", message, match.evidence, remedy, line=match.line)
+    return WeightedFinding(finding, weight, signature.cure, match.offset)

@@ -1,4 +1,4 @@
-"""A report made searchable, with the way back from a match to the line that shows it."""
+"""Normalise a pasted report for searching, and map each match back to its original line."""
 
 import re
 from bisect import bisect_right
@@ -17,37 +17,41 @@ _NARROWEST_TERMINAL = 60
 
 @dataclass(frozen=True)
 class Paste:
-    """`text` has single spaces and no empty lines. `flat` is the same, place for place, in lower case on one line."""
+    """A normalised report.
+
+    `text` has single spaces and no empty lines. `flat` is `text` in lower case on one line, with the same offsets.
+    """
 
     text: str
     flat: str
     _starts: list[int]
     _numbers: list[int]
-    _written: list[str]
+    _original_lines: list[str]
 
     @classmethod
     def of(cls, plain: str) -> "Paste":
         lines, starts, numbers, length = [], [], [], 0
-        written = plain.split("\n")
-        for number, line, continued in _unwrapped(written):
+        original = plain.split("\n")
+        for number, line, continued in _unwrapped(original):
             starts.append(length)
             numbers.append(number)
             lines.append(line if continued else f"{line}\n")
             length += len(lines[-1])
         # U+0130 is the one letter that grows in lower case.
         text = "".join(lines).replace("\u0130", "I")
-        return cls(text, text.lower().replace("\n", " "), starts, numbers, written)
+        return cls(text, text.lower().replace("\n", " "), starts, numbers, original)
 
-    def number_at(self, place: int) -> int:
-        return self._numbers[bisect_right(self._starts, place) - 1]
+    def number_at(self, offset: int) -> int:
+        """Return the original line number of an offset into `text`."""
+        return self._numbers[bisect_right(self._starts, offset) - 1]
 
     def evidence_at(self, start: int, end: int) -> str:
-        """The line as it was written, unless it is very long, wrapped or boxed."""
-        line, written = self.line_at(start, end), self._written[self.number_at(start) - 1].strip()
-        return written if len(line) <= len(written) <= 2 * _EVIDENCE and not _BOX.search(written) else line
+        """Return the original line of a match, or the normalised one if the original is long, wrapped or boxed."""
+        line, original = self.line_at(start, end), self._original_lines[self.number_at(start) - 1].strip()
+        return original if len(line) <= len(original) <= 2 * _EVIDENCE and not _BOX.search(original) else line
 
     def line_at(self, start: int, end: int, reach: int = _EVIDENCE) -> str:
-        """The line around a match; of a very long one, the part around the match."""
+        """Return the normalised line of a match, shortened if it extends more than `reach` characters from it."""
         low, high = max(0, start - reach), end + reach
         before, after = self.text[low:start].rpartition("\n"), self.text[end:high].partition("\n")
         head = before[2] if before[1] or low == 0 else f"...{before[2][-reach // 3 :]}"
@@ -56,15 +60,15 @@ class Paste:
 
 
 def patterns(*texts: str) -> list[re.Pattern[str]]:
-    """ASCII, so that a word ends where Chinese text begins."""
+    """Compile regular expressions in ASCII mode, so that a word ends where Chinese text begins."""
     return [re.compile(text, re.ASCII) for text in texts]
 
 
 def _unwrapped(lines: list[str]) -> Iterator[tuple[int, str, bool]]:
-    """Each line's number, its words, and whether a terminal cut it short at its right edge."""
-    edges = _edges(lines)
+    """Yield each line's number, its text without markup, and whether the terminal wrapped it onto the next."""
+    widths = _wrap_widths(lines)
     for number, line in enumerate(lines, 1):
-        full = len(line) in edges and not line.endswith((" ", "|", "+")) and not _BOX.match(line[-1])
+        full = len(line) in widths and not line.endswith((" ", "|", "+")) and not _BOX.match(line[-1])
         continued = full and number < len(lines) and lines[number][:1].strip() != ""
         if prefix := _PREFIX.match(line):
             line = line[prefix.end() :]
@@ -76,10 +80,10 @@ def _unmarked(mark: re.Match[str]) -> str:
     return " " if mark[0] == "\\n" else ""
 
 
-def _edges(lines: list[str]) -> set[int]:
-    """A box is as wide as its terminal. Without one, several lines that share the greatest length betray it."""
-    edges = {len(line.rstrip()) for line in lines if line.startswith(("╭", "╰", "┌", "└"))}
+def _wrap_widths(lines: list[str]) -> set[int]:
+    """Guess the widths at which the terminal wrapped lines, from drawn boxes and from the longest lines."""
+    widths = {len(line.rstrip()) for line in lines if line.startswith(("╭", "╰", "┌", "└"))}
     lengths = Counter(map(len, lines))
     if lengths[max(lengths)] > 1 or max(lengths) in (80, 120):
-        edges.add(max(lengths))
-    return {edge for edge in edges if edge >= _NARROWEST_TERMINAL}
+        widths.add(max(lengths))
+    return {width for width in widths if width >= _NARROWEST_TERMINAL}

@@ -1,4 +1,4 @@
-"""Each CUDA that this host's PATH and LD_LIBRARY_PATH lead to."""
+"""Find the CUDA compilers on PATH and the CUDA libraries on LD_LIBRARY_PATH, and warn of conflicts."""
 
 import os
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from cudamatrix.diagnose.doctor.clue import Clue, Weight
+from cudamatrix.diagnose.doctor.ranking import Weight, WeightedFinding
 from cudamatrix.diagnose.hosts.local import output_of
 from cudamatrix.findings import Finding
 from cudamatrix.rules.versions import Version
@@ -25,7 +25,7 @@ class Compiler:
 
 @dataclass(frozen=True)
 class LibraryFolder:
-    """`names` are the CUDA libraries in it that the loader would look for, such as libcublas.so.12."""
+    """A folder on LD_LIBRARY_PATH, with the names of its CUDA libraries, such as libcublas.so.12."""
 
     path: Path
     names: tuple[str, ...]
@@ -35,7 +35,7 @@ class LibraryFolder:
 
 
 def compilers(environment: Mapping[str, str]) -> list[Compiler]:
-    """In the order of PATH, so the first is the one that runs."""
+    """Return each nvcc on PATH, in order. The first is the one that runs."""
     found = []
     for folder in _folders(environment.get("PATH", "")):
         if os.access(nvcc := folder / "nvcc", os.X_OK):
@@ -54,10 +54,10 @@ def library_folders(environment: Mapping[str, str]) -> list[LibraryFolder]:
     return found
 
 
-def judge_paths(nvccs: list[Compiler], folders: list[LibraryFolder]) -> Iterator[Clue]:
-    """Warnings only: whether a program is hurt depends on what it loads, which the audit works out."""
+def judge_paths(nvccs: list[Compiler], folders: list[LibraryFolder]) -> Iterator[WeightedFinding]:
+    """Warn of conflicting installations. Never an error: only the audit knows what a program really loads."""
     for finding in _findings(nvccs, folders):
-        yield Clue(finding, Weight.HINT)
+        yield WeightedFinding(finding, Weight.HINT)
 
 
 def _findings(nvccs: list[Compiler], folders: list[LibraryFolder]) -> Iterator[Finding]:
@@ -78,7 +78,7 @@ def _findings(nvccs: list[Compiler], folders: list[LibraryFolder]) -> Iterator[F
 
 
 def _folders(variable: str) -> list[Path]:
-    """Each real folder once. Relative ones depend on where a program starts, so they are left out."""
+    """Return the existing folders of a search path, once each. Relative ones vary by program, so are skipped."""
     folders: dict[str, Path] = {}
     for name in variable.split(os.pathsep):
         if os.path.isabs(name) and os.path.isdir(name):

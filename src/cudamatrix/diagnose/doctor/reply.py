@@ -1,4 +1,4 @@
-"""A diagnosis for the terminal, or as a reply that a maintainer can post."""
+"""Format a diagnosis for the terminal, or as a Markdown reply that a maintainer can post."""
 
 import re
 import textwrap
@@ -22,7 +22,7 @@ def to_text(diagnosis: Diagnosis) -> str:
 
 
 def to_markdown(diagnosis: Diagnosis) -> str:
-    """The report's own words stand only in code blocks, or escaped, so they cannot add links, images or mentions."""
+    """Format a reply. Text from the report is escaped or in code blocks, so it adds no links, images or mentions."""
     parts = ["\n".join(f"- **{_escaped(name)}:** {_escaped(value)}" for name, value in _facts(diagnosis))]
     parts += [_section(finding) for finding in diagnosis.findings]
     parts += map(_escaped, _closing(diagnosis))
@@ -33,7 +33,7 @@ def to_markdown(diagnosis: Diagnosis) -> str:
 
 def _facts(diagnosis: Diagnosis) -> list[tuple[str, str]]:
     host = diagnosis.host
-    driver = f"{host.driver or 'unknown'}" + (f", for CUDA up to {host.ceiling}" if host.ceiling else "")
+    driver = f"{host.driver or 'unknown'}" + (f", for CUDA up to {host.driver_cuda}" if host.driver_cuda else "")
     own = dict(diagnosis.facts)
     known = [("GPU", host.gpus_text() or "unknown"), ("Driver", driver)]
     return [*((name, value) for name, value in known if name not in own), *diagnosis.facts]
@@ -42,9 +42,9 @@ def _facts(diagnosis: Diagnosis) -> list[tuple[str, str]]:
 def _closing(diagnosis: Diagnosis) -> list[str]:
     parts = [_VERDICTS[diagnosis.verdict]] if diagnosis.verdict in _VERDICTS else []
     parts += diagnosis.notes
-    if diagnosis.images:
-        more = ", and more" if len(diagnosis.images) > _SHOWN_IMAGES else ""
-        parts.append(f"Images that fit: {', '.join(row.id for row in diagnosis.images[:_SHOWN_IMAGES])}{more}.")
+    if diagnosis.rows:
+        more = ", and more" if len(diagnosis.rows) > _SHOWN_IMAGES else ""
+        parts.append(f"Images that fit: {', '.join(row.id for row in diagnosis.rows[:_SHOWN_IMAGES])}{more}.")
     return parts
 
 
@@ -56,7 +56,7 @@ def _section(finding: Finding) -> str:
 
 
 def _escaped(text: str) -> str:
-    """Code spans are kept. They are ours: a paste loses its backticks when it is read."""
+    """Escape Markdown outside code spans. The spans are safe, because `Paste` strips a report's own backticks."""
     pieces = re.split(r"(`[^`]*`)", text)
     pieces[::2] = [re.sub(r"[\\*\[\]<>#~&]|(?<!\w)_|_(?!\w)", r"\\\g<0>", piece) for piece in pieces[::2]]
     pieces[::2] = [re.sub(r"\S{0,200}(?:@|://|www\.)\S*", r"`\g<0>`", piece) for piece in pieces[::2]]

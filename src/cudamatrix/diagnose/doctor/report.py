@@ -1,15 +1,15 @@
-"""Diagnose a pasted report: read its facts, find its messages, reason from its versions, and weigh it all."""
+"""Diagnose a pasted report from the known error messages and the versions in it."""
 
 import re
 from collections import deque
 
-from cudamatrix.diagnose.doctor.circumstances import Setting, ceiling_of, setting_of
-from cudamatrix.diagnose.doctor.clue import Weight, weigh
+from cudamatrix.diagnose.doctor.conditions import Context, context_of, driver_cuda_of
 from cudamatrix.diagnose.doctor.deduce import deductions
 from cudamatrix.diagnose.doctor.devices import host_in
 from cudamatrix.diagnose.doctor.diagnosis import Diagnosis, conclude
-from cudamatrix.diagnose.doctor.messages import Sighting, clues_of, sightings
+from cudamatrix.diagnose.doctor.messages import SignatureMatch, findings_of, match_signatures
 from cudamatrix.diagnose.doctor.paste import Paste
+from cudamatrix.diagnose.doctor.ranking import Weight, rank_findings
 from cudamatrix.diagnose.doctor.software import software_in
 from cudamatrix.matrix.model import Matrix
 from cudamatrix.rules.facts.packages import package_facts
@@ -24,37 +24,45 @@ _RELATED = re.compile(
 def diagnose_report(matrix: Matrix, plain: str) -> Diagnosis:
     paste = Paste.of(plain)
     host = host_in(plain, paste)
-    seen = sightings(paste)
-    setting = setting_of(paste, host, software_in(paste, host), (sighting.signature.name for sighting in seen))
+    matches = match_signatures(paste)
+    context = context_of(paste, host, software_in(paste, host), (match.signature.name for match in matches))
 
-    benign = [sighting for sighting in seen if sighting.signature.benign]
-    own_fault = any(sighting.signature.weight == "failure" for sighting in benign)
-    clues = [*(clue for sighting in seen for clue in clues_of(sighting, setting)), *deductions(paste, setting)]
-    notes = [f"Line {sighting.line}: {sighting.signature.benign}" for sighting in benign] + _notes(setting)
-    least = Weight.BENIGN if own_fault else Weight.DEDUCTION if _ends_in_other_error(paste, seen) else Weight.SUSPICION
-    # Sound versions do not acquit the environment of an error that we do not know.
-    healthy = bool(host.driver_or_branch) and not setting.holds("trouble") and not setting.holds("cuda-unavailable")
+    benign = [match for match in matches if match.signature.benign]
+    program_fault = any(match.signature.weight == "failure" for match in benign)
+    weighted = [*(item for match in matches for item in findings_of(match, context)), *deductions(paste, context)]
+    notes = [f"Line {match.line}: {match.signature.benign}" for match in benign] + _notes(context)
+    min_error_weight = (
+        Weight.BENIGN
+        if program_fault
+        else Weight.DEDUCTION
+        if _ends_in_other_error(paste, matches)
+        else Weight.SUSPICION
+    )
+    # An unknown error may still come from the environment, even if the versions are compatible.
+    healthy = bool(host.driver_or_branch) and not context.holds("trouble") and not context.holds("cuda-unavailable")
     return conclude(
         matrix,
         host,
-        weigh(clues, least),
-        facts=_facts(setting),
+        rank_findings(weighted, min_error_weight),
+        facts=_facts(context),
         notes=notes,
-        cleared=own_fault or healthy,
+        cleared=program_fault or healthy,
         frameworks=[name for name, module in package_facts().frameworks.items() if module in paste.flat],
     )
 
 
-def _ends_in_other_error(paste: Paste, seen: list[Sighting]) -> bool:
-    """A program that dies of a KeyError did not die of the warnings that it printed on its way."""
+def _ends_in_other_error(paste: Paste, matches: list[SignatureMatch]) -> bool:
+    """Return whether the last exception is unrelated to CUDA, such as a KeyError after some CUDA warnings."""
     last = deque(_EXCEPTION.finditer(paste.text), maxlen=1)
-    if not last or any(found.line == paste.number_at(last[0].start()) for found in seen if not found.signature.benign):
+    if not last or any(
+        match.line == paste.number_at(last[0].start()) for match in matches if not match.signature.benign
+    ):
         return False
     return not _RELATED.search(paste.line_at(*last[0].span()).lower())
 
 
-def _facts(setting: Setting) -> list[tuple[str, str]]:
-    software = setting.software
+def _facts(context: Context) -> list[tuple[str, str]]:
+    software = context.software
     build = " without CUDA" if software.cpu_torch else f" for CUDA {software.torch_cuda}" if software.torch_cuda else ""
     facts = {
         "torch": f"{software.torch}{build}" if software.torch else None,
@@ -64,14 +72,14 @@ def _facts(setting: Setting) -> list[tuple[str, str]]:
     return [(name, str(value)) for name, value in facts.items() if value]
 
 
-def _notes(setting: Setting) -> list[str]:
-    host, installed = setting.host, setting.software.nvcc or setting.software.cuda
+def _notes(context: Context) -> list[str]:
+    host, installed = context.host, context.software.nvcc or context.software.cuda
     notes = [f"The name {gpu.name!r} does not tell which GPU it is." for gpu in host.unidentified]
-    if host.ceiling and installed and installed != ceiling_of(host) and not setting.holds("driver-below-cuda"):
+    if host.driver_cuda and installed and installed != driver_cuda_of(host) and not context.holds("driver-below-cuda"):
         notes.append(
-            f"nvidia-smi's CUDA Version, {host.ceiling}, is the newest that the driver knows, not one that is "
+            f"nvidia-smi's CUDA Version, {host.driver_cuda}, is the newest that the driver knows, not one that is "
             f"installed. It need not match CUDA {installed}."
         )
-    if setting.holds("windows") and host.arch:
+    if context.holds("windows") and host.arch:
         notes.append("The images are for Linux. On Windows they run under WSL 2.")
     return notes

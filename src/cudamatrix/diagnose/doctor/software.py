@@ -1,10 +1,10 @@
-"""The versions of software that a report shows."""
+"""Find the versions of torch, CUDA, gcc and other software in a report."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from cudamatrix.diagnose.doctor.devices import place_of_device
+from cudamatrix.diagnose.doctor.devices import device_span
 from cudamatrix.diagnose.doctor.paste import Paste
 from cudamatrix.diagnose.hosts.model import Host
 from cudamatrix.rules.versions import Version
@@ -49,7 +49,7 @@ _PATTERNS = {
         r"paddlepaddle.gpu[ =-]{1,3}[\d.]{3,8}post(1\d)(\d)\b",
         r"cupy-cuda(1\d)(\d)\b",
     ],
-    "major": [r"cuda[ -]?(1\d)\b(?![.-]\d)"],
+    "cuda_major": [r"cuda[ -]?(1\d)\b(?![.-]\d)"],
     "gcc": [
         r"include/c\+\+/(\d{1,2})[./]",
         r"cxx compiler identification is gnu (\d{1,2})\.",
@@ -75,9 +75,10 @@ _STATED_CUDA = re.compile(rf"cuda(?: toolkit)?{_IS}{_CUDA}")
 
 @dataclass(frozen=True)
 class Software:
-    """`stated` is a CUDA named in prose, which people often copy from nvidia-smi, and `major` one like "CUDA 12".
+    """The software versions in a report.
 
-    `places` say where each fact is.
+    `cuda_in_prose` is unreliable, as people often copy it from nvidia-smi. `cuda_major` is a bare "CUDA 12".
+    `spans` has the start and end offsets of each value in the report, by field or package name.
     """
 
     torch: Version | None = None
@@ -86,22 +87,24 @@ class Software:
     extension_cuda: Version | None = None
     runtime: Version | None = None
     gcc: Version | None = None
-    stated: Version | None = None
-    major: Version | None = None
+    cuda_in_prose: Version | None = None
+    cuda_major: Version | None = None
     cpu_torch: bool = False
-    own_torch: bool = False
+    custom_torch: bool = False
     torch_targets: tuple[str, ...] = ()
     packages: Mapping[str, str] = field(default_factory=dict)
-    places: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    spans: Mapping[str, tuple[int, int]] = field(default_factory=dict)
 
     @property
     def cuda(self) -> Version | None:
         """The CUDA that the program most likely runs on. torch brings its own, whatever is installed beside it."""
-        return self.torch_cuda or self.runtime or (None if self.torch else self.nvcc or self.stated)
+        return self.torch_cuda or self.runtime or (None if self.torch else self.nvcc or self.cuda_in_prose)
 
     def source_of(self, cuda: Version) -> str:
-        """The fact that shows this CUDA."""
-        return next((name for name in ("torch_cuda", "runtime", "nvcc") if getattr(self, name) == cuda), "stated")
+        """Return the name of the field that this CUDA version came from."""
+        return next(
+            (name for name in ("torch_cuda", "runtime", "nvcc") if getattr(self, name) == cuda), "cuda_in_prose"
+        )
 
 
 def software_in(paste: Paste, host: Host) -> Software:
@@ -111,9 +114,9 @@ def software_in(paste: Paste, host: Host) -> Software:
         for name, patterns in _PATTERNS.items()
         if (match := next(filter(None, (re.search(pattern, flat) for pattern in patterns)), None))
     }
-    # The driver's own "CUDA Version" is its ceiling, not a toolkit.
-    if stated := next((m for m in _STATED_CUDA.finditer(flat) if m[1] != str(host.ceiling)), None):
-        matches["stated"] = stated
+    # The driver's own "CUDA Version" is the newest that it supports, not an installed toolkit.
+    if cuda_in_prose := next((m for m in _STATED_CUDA.finditer(flat) if m[1] != str(host.driver_cuda)), None):
+        matches["cuda_in_prose"] = cuda_in_prose
     versions = {name: Version.parse(".".join(match.groups())) for name, match in matches.items()}
 
     packages = {}
@@ -127,14 +130,14 @@ def software_in(paste: Paste, host: Host) -> Software:
         matches["cpu_torch"] = cpu
     if targets := _TORCH_TARGETS.search(flat):
         matches["torch_targets"] = targets
-    places = {name: match.span() for name, match in matches.items()}
-    if device := place_of_device(paste, host):
-        places["device"] = device
+    spans = {name: match.span() for name, match in matches.items()}
+    if device := device_span(paste, host):
+        spans["device"] = device
     return Software(
         **versions,
         cpu_torch="cpu_torch" in matches,
-        own_torch=bool(_OWN_TORCH.search(flat)),
+        custom_torch=bool(_OWN_TORCH.search(flat)),
         torch_targets=tuple(re.findall(r"[a-z]+_\d+", targets[1])) if targets else (),
         packages=packages,
-        places=places,
+        spans=spans,
     )

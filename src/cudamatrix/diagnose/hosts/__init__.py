@@ -1,1 +1,1 @@
-"""A machine's GPUs and driver: from nvidia-smi's saved output, or from this host."""
+"""Read a machine's GPUs and driver from saved nvidia-smi output, or from this host."""

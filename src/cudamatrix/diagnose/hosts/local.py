@@ -1,4 +1,4 @@
-"""This host's GPUs and driver."""
+"""Detect this host's GPUs and driver by running nvidia-smi."""
 
 import os
 import platform
@@ -17,36 +17,36 @@ _TIMEOUT = 30
 
 
 @dataclass(frozen=True)
-class Sighting:
-    """`complaint` is what nvidia-smi said if it is installed and showed no GPU."""
+class LocalHost:
+    """This host as nvidia-smi shows it. `smi_error` is its output if it is installed but listed no GPU."""
 
     host: Host
-    complaint: str = ""
+    smi_error: str = ""
 
     @property
-    def absence(self) -> str:
-        """Why there is no GPU to speak of."""
-        if self.complaint:
-            return f"nvidia-smi shows no GPU on this host. It says: {self.complaint}"
+    def no_gpu_reason(self) -> str:
+        """A sentence that says why no GPU was found."""
+        if self.smi_error:
+            return f"nvidia-smi shows no GPU on this host. It says: {self.smi_error}"
         return "This host has no NVIDIA GPU, or no driver for it: nvidia-smi is not installed."
 
 
-def this_host() -> Sighting:
+def this_host() -> LocalHost:
     arm = platform.machine().lower() in ("aarch64", "arm64")
     smi = shutil.which("nvidia-smi", path=os.pathsep.join([*os.get_exec_path(), *_DRIVER_FOLDERS]))
     if smi is None:
-        return Sighting(Host(arm=arm))
+        return LocalHost(Host(arm=arm))
     # Older drivers have no compute_cap field, and -L spells out the names that their table cuts off.
     for arguments in (QUERY.split()[1:], ["-L"]):
-        said = output_of([smi, *arguments])
-        if (host := parse_smi(said)).gpus:
+        output = output_of([smi, *arguments])
+        if (host := parse_smi(output)).gpus:
             driver = host.driver or parse_smi(output_of([smi])).driver
-            return Sighting(replace(host, driver=driver, arm=arm))
-    return Sighting(Host(arm=arm), " ".join(said.split())[:400] or "nothing")
+            return LocalHost(replace(host, driver=driver, arm=arm))
+    return LocalHost(Host(arm=arm), " ".join(output.split())[:400] or "nothing")
 
 
 def output_of(command: Sequence[str]) -> str:
-    """All that a program prints, whether or not it succeeds; or why it did not run."""
+    """Run a command and return its stdout and stderr, even if it fails. If it cannot run, return the reason."""
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT, check=False)
     except subprocess.TimeoutExpired:

@@ -1,4 +1,4 @@
-"""What is known about one machine."""
+"""Records of a machine's GPUs and driver."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,7 @@ QUERY = "nvidia-smi --query-gpu=name,compute_cap,driver_version --format=csv"
 
 @dataclass(frozen=True)
 class Gpu:
-    """`sm` is None where the name does not settle it. `foreign` is Device.reason, for what is no CUDA GPU."""
+    """One device. `sm` is None if its name is ambiguous or unknown. `foreign` says why it is not a CUDA GPU."""
 
     name: str
     sm: int | None
@@ -35,11 +35,11 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Host:
-    """`ceiling` is nvidia-smi's "CUDA Version": the newest CUDA that the driver knows, not one that is installed."""
+    """One machine. `driver_cuda` is nvidia-smi's "CUDA Version": the newest the driver supports, not one installed."""
 
     gpus: tuple[Gpu, ...] = ()
     driver: Version | None = None
-    ceiling: Version | None = None
+    driver_cuda: Version | None = None
     arm: bool = False
 
     @property
@@ -52,17 +52,17 @@ class Host:
 
     @property
     def driver_or_branch(self) -> Version | None:
-        """The driver, else the branch that its ceiling implies."""
-        if self.driver or not self.ceiling:
+        """The driver version or, if that is unknown, the driver branch (such as 535) that `driver_cuda` implies."""
+        if self.driver or not self.driver_cuda:
             return self.driver
-        known = [toolkit.driver.major for toolkit in toolkits().values() if toolkit.version <= self.ceiling]
+        known = [toolkit.driver.major for toolkit in toolkits().values() if toolkit.version <= self.driver_cuda]
         return Version.parse(str(known[-1])) if known else None
 
     def to_json(self) -> dict[str, Any]:
         return {
             "gpus": [{"name": gpu.name, "sm": gpu.sm} for gpu in self.gpus],
             "driver": str(self.driver) if self.driver else None,
-            "driver_cuda": str(self.ceiling) if self.ceiling else None,
+            "driver_cuda": str(self.driver_cuda) if self.driver_cuda else None,
         }
 
     def gpus_text(self) -> str:
@@ -71,6 +71,6 @@ class Host:
 
     def __str__(self) -> str:
         driver = f"driver {self.driver}" if self.driver else "driver unknown"
-        if self.ceiling:
-            driver += f" (for CUDA up to {self.ceiling})"
+        if self.driver_cuda:
+            driver += f" (for CUDA up to {self.driver_cuda})"
         return f"{self.gpus_text() or 'GPU unknown'}, {driver}"

@@ -20,7 +20,7 @@ _DRIVERS = [
     re.compile(rf"NVIDIA-SMI\s{{1,9}}{DRIVER}"),
 ]
 # "CUDA Version" alone may be a toolkit. It is the driver's only where nvidia-smi puts it.
-_CEILINGS = [
+_DRIVER_CUDA = [
     re.compile(r"Version\s{0,60}:\s{0,9}\d{3}\.[\d.]{2,7}[\s`,]{1,60}CUDA (?:UMD )?Version\s{0,60}:\s{0,9}(\d\d\.\d)"),
     re.compile(r"CUDA (?:UMD )?Version {10,60}: (\d\d\.\d)\b"),
     re.compile(r"<cuda_version>(\d\d\.\d)<"),
@@ -43,7 +43,7 @@ _CSV_ROW_START = re.compile(r" (?<=[\w\]] )(?=(?:\d{1,2}, )?(?:NVIDIA|Tesla) [^,
 
 
 def parse_smi(text: str) -> Host:
-    """The text may hold other things too. What it does not show stays unknown."""
+    """Return the host that nvidia-smi's output in `text` describes. Other text is ignored."""
     rows = list(islice(_csv_rows(text), MAX_GPUS))
     gpus = [gpu for gpu, _ in rows]
     for pattern in _NAMES:
@@ -51,7 +51,7 @@ def parse_smi(text: str) -> Host:
             named = [Gpu.named(match[1]) for match in islice(pattern.finditer(text), MAX_GPUS)]
             gpus = named if not gpus or (named and all(gpu.sm for gpu in named)) else gpus
     driver = _first(_DRIVERS, text) or next((driver for _, driver in rows if driver), None)
-    return Host(tuple(gpus), driver, _first(_CEILINGS, text), any(in_arm_machines_only(gpu.name) for gpu in gpus))
+    return Host(tuple(gpus), driver, _first(_DRIVER_CUDA, text), any(in_arm_machines_only(gpu.name) for gpu in gpus))
 
 
 def _first(patterns: list[re.Pattern[str]], text: str) -> Version | None:
@@ -59,7 +59,7 @@ def _first(patterns: list[re.Pattern[str]], text: str) -> Version | None:
 
 
 def _csv_rows(text: str) -> Iterator[tuple[Gpu, Version | None]]:
-    """Columns are told by the header. With `noheader` they are told by their form, which needs a driver or an sm."""
+    """Yield the GPU and driver of each CSV row. A row without a header must show a driver or a capability."""
     header: list[str] = []
     for line in _CSV_ROW_START.sub("\n", text).split("\n"):
         if len(line) > 1000:

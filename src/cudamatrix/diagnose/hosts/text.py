@@ -1,4 +1,4 @@
-"""Terminal output as people save and paste it, made plain."""
+"""Read saved or pasted terminal output as plain text."""
 
 import html
 import re
@@ -34,7 +34,7 @@ _LOOKALIKES = {
 
 
 def read_text(path: Path) -> str:
-    """A file, or standard input for `-`."""
+    """Return the plain text of a file, or of standard input for `-`."""
     try:
         with sys.stdin.buffer if str(path) == "-" else path.open("rb") as stream:
             data = stream.read(MAX_BYTES + 1)
@@ -50,7 +50,7 @@ def name_of(path: Path) -> str:
 
 
 def plain(text: str) -> str:
-    """Without colours, control characters, HTML entities and typographic stand-ins."""
+    """Remove colours and control characters, decode HTML entities, and turn typographic punctuation into ASCII."""
     text = _ENTITY.sub(lambda entity: html.unescape(f"&{entity[1]}"), _COLOURS.sub("", text.replace("\0", "")))
     for lookalike, meant in _LOOKALIKES.items():
         text = text.replace(lookalike, meant)

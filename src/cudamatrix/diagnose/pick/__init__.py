@@ -1,1 +1,1 @@
-"""Which image for my machine?"""
+"""The `pick` command: list the images that fit a machine, best first."""

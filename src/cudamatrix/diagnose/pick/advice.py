@@ -1,11 +1,11 @@
-"""When no image fits: the driver that would do, or the row to add."""
+"""Explain why no image fits a host, and suggest a newer driver or a row to add."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count
 
 from cudamatrix.diagnose.hosts.model import Host
-from cudamatrix.diagnose.pick.fit import fitting
+from cudamatrix.diagnose.pick.fit import fitting_rows
 from cudamatrix.findings import Finding
 from cudamatrix.matrix.model import Matrix
 from cudamatrix.rules.facts.gpus import architectures
@@ -17,17 +17,17 @@ from cudamatrix.rules.versions import Version
 
 
 def why_nothing_fits(matrix: Matrix, host: Host) -> list[Finding]:
-    if beyond := list(beyond_any_image(host)):
-        return beyond
-    torch = any(image.stack.torch for image in matrix.rows)
-    driver, row = host.driver_or_branch, row_for(host, torch=torch)
-    add = f"add this row to matrix.yaml: {row_text(matrix, row)}" if row else ""
+    if faults := list(host_faults(host)):
+        return faults
+    torch = any(row.stack.torch for row in matrix.rows)
+    driver, stack = host.driver_or_branch, suggest_stack(host, torch=torch)
+    add = f"add this row to matrix.yaml: {entry_text(matrix, stack)}" if stack else ""
 
-    later = [image for image in fitting(matrix, replace(host, driver=None, ceiling=None)) if image.driver]
+    later = [row for row in fitting_rows(matrix, replace(host, driver=None, driver_cuda=None)) if row.driver]
     if driver and later:
-        image = min(later, key=lambda image: image.driver or driver)
+        row = min(later, key=lambda row: row.driver or driver)
         message = f"Every image for {host.gpus_text()} needs a newer driver than {driver}."
-        remedy = f"Upgrade the driver to {image.driver} or newer, for {image.id}." + (f" Or {add}" if add else "")
+        remedy = f"Upgrade the driver to {row.driver} or newer, for {row.id}." + (f" Or {add}" if add else "")
         return [Finding("driver-too-old", "error", message, remedy=remedy)]
 
     message = f"No image of the matrix is built for {host.gpus_text()}."
@@ -35,21 +35,21 @@ def why_nothing_fits(matrix: Matrix, host: Host) -> list[Finding]:
     if len(host.arch) > 1:
         message = f"No one image of the matrix serves {host.gpus_text()}."
         for gpu in dict.fromkeys(gpu for gpu in host.gpus if gpu.sm):
-            alone = replace(host, gpus=(gpu,))
-            if rows := fitting(matrix, alone):
+            single_gpu = replace(host, gpus=(gpu,))
+            if rows := fitting_rows(matrix, single_gpu):
                 remedies.append(f"For {gpu} alone (--gpus device=N): {rows[0].id}.")
-            elif not row and (own := row_for(alone, torch=torch)):
-                remedies.append(f"For {gpu} alone, add this row: {row_text(matrix, own)}")
+            elif not stack and (own := suggest_stack(single_gpu, torch=torch)):
+                remedies.append(f"For {gpu} alone, add this row: {entry_text(matrix, own)}")
     return [Finding("arch-not-built", "error", message, remedy="\n".join(remedies))]
 
 
-def beyond_any_image(host: Host) -> Iterator[Finding]:
-    """Faults of the machine itself, which no row cures."""
+def host_faults(host: Host) -> Iterator[Finding]:
+    """Yield the faults that no image can fix: a non-CUDA device, an Arm CPU, or a driver unfit for the GPU."""
     if not host.arch:
         for gpu in dict.fromkeys(gpu for gpu in host.gpus if gpu.foreign):
             remedy = "No CUDA image can serve it. Start from its maker's own images."
             yield Finding("unsupported-device", "error", f"{gpu.name} {gpu.foreign}.", remedy=remedy)
-    elif host.arm or any(architectures()[sm].arm for sm in host.arch if sm in architectures()):
+    elif is_arm(host):
         message = f"This is an Arm machine, with {host.gpus_text()}, and images are linux/amd64."
         remedy = "Start from NVIDIA's arm64 images; for a Jetson, from its JetPack images."
         yield Finding("unsupported-device", "error", message, remedy=remedy)
@@ -57,13 +57,18 @@ def beyond_any_image(host: Host) -> Iterator[Finding]:
         yield from driver_against_gpus(driver, host.arch)
 
 
+def is_arm(host: Host) -> bool:
+    """Return whether the host is known to be Arm, or has a GPU that only Arm machines have."""
+    return host.arm or any(architectures()[sm].arm for sm in host.arch if sm in architectures())
+
+
 def driver_against_gpus(driver: Version, arch: tuple[int, ...]) -> list[Finding]:
     return [finding for sm in arch for finding in judge_driver_for_gpu(driver, sm)]
 
 
-def row_for(host: Host, *, torch: bool = True) -> Stack | None:
-    """The newest known stack that works on the host as it is: with torch, if that is wanted and any torch does."""
-    if not host.arch or host.unidentified or any(beyond_any_image(host)):
+def suggest_stack(host: Host, *, torch: bool = True) -> Stack | None:
+    """Return the newest known stack that works on the host's driver. With `torch`, prefer one that has torch."""
+    if not host.arch or host.unidentified or any(host_faults(host)):
         return None
     drivers = (driver,) if (driver := host.driver_or_branch) else ()
     if max(host.arch) > max(newest_toolkit().targets):
@@ -79,11 +84,11 @@ def row_for(host: Host, *, torch: bool = True) -> Stack | None:
     return replace(nearest, drivers=()) if nearest and nearest.drivers == drivers else None
 
 
-def row_text(matrix: Matrix, row: Stack, *, nvcc: bool = False) -> str:
-    """The row as it can be pasted into this matrix: with a variant, if its id is taken."""
-    ids = {image.id for image in matrix.rows}
-    plain = "-".join([f"cu{row.cuda.parts[0]}{row.cuda.parts[1]}", *(f"sm{sm}" for sm in row.arch)])
+def entry_text(matrix: Matrix, stack: Stack, *, nvcc: bool = False) -> str:
+    """Return the YAML entry that adds this stack to the matrix, with a variant if its id is taken."""
+    ids = {row.id for row in matrix.rows}
+    plain = "-".join([f"cu{stack.cuda.parts[0]}{stack.cuda.parts[1]}", *(f"sm{sm}" for sm in stack.arch)])
     extra = ", nvcc: true" if nvcc else ""
     if plain in ids:
         extra += f", variant: {next(f'v{n}' for n in count(2) if f'{plain}-v{n}' not in ids)}"
-    return f"{row.to_yaml()[:-1]}{extra}}}"
+    return f"{stack.to_yaml()[:-1]}{extra}}}"

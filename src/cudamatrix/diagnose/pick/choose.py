@@ -1,4 +1,4 @@
-"""The answer for one host: the images that fit, or why none does."""
+"""Choose the images that fit one host."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from cudamatrix.diagnose.hosts.local import this_host
 from cudamatrix.diagnose.hosts.model import QUERY, Host
 from cudamatrix.diagnose.pick.advice import why_nothing_fits
-from cudamatrix.diagnose.pick.fit import findings_on, fitting
+from cudamatrix.diagnose.pick.fit import findings_on, fitting_rows
 from cudamatrix.errors import FailedError, HostError, InputError
 from cudamatrix.findings import Finding
 from cudamatrix.matrix.model import Matrix, Row
@@ -14,16 +14,16 @@ from cudamatrix.matrix.model import Matrix, Row
 
 @dataclass(frozen=True)
 class Choice:
-    """`findings` are warnings about the best image, or the errors that leave none."""
+    """The rows that fit a host, best first. `findings` are warnings about the best, or say why none fits."""
 
     host: Host
-    images: list[Row]
+    rows: list[Row]
     findings: list[Finding]
 
     def to_json(self) -> dict[str, Any]:
         return {
             "host": self.host.to_json(),
-            "images": [row.id for row in self.images],
+            "images": [row.id for row in self.rows],
             "findings": [finding.to_json() for finding in self.findings],
         }
 
@@ -36,22 +36,22 @@ def choose(matrix: Matrix, host: Host) -> Choice:
         )
     if not host.gpus:
         raise InputError(f"No GPU is named. Give --gpu, or the output of `{QUERY}`.")
-    rows = fitting(matrix, host)
+    rows = fitting_rows(matrix, host)
     return Choice(host, rows, findings_on(matrix, rows[0], host) if rows else why_nothing_fits(matrix, host))
 
 
 def host_with_gpu() -> Host:
-    sighting = this_host()
-    if not sighting.host.gpus:
+    local = this_host()
+    if not local.host.gpus:
         raise HostError(
-            f"{sighting.absence}\n"
+            f"{local.no_gpu_reason}\n"
             "`cudamatrix doctor` looks closer. For another machine: `cudamatrix pick --gpu NAME --driver VERSION`."
         )
-    return sighting.host
+    return local.host
 
 
 def best_for_this_host(matrix: Matrix) -> Row:
     choice = choose(matrix, host_with_gpu())
-    if not choice.images:
+    if not choice.rows:
         raise FailedError("\n".join(finding.to_text() for finding in choice.findings), choice.findings)
-    return choice.images[0]
+    return choice.rows[0]

@@ -1,4 +1,4 @@
-"""Many hosts, each from a file of saved nvidia-smi output."""
+"""Choose images for many hosts, each described by a file of saved nvidia-smi output."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -17,8 +17,8 @@ MAX_HOSTS = 20_000
 
 
 @dataclass(frozen=True)
-class Node:
-    """`error` is why the file gave no answer."""
+class HostResult:
+    """The choice for the host in one file. `error` says why the file could not be used."""
 
     path: Path
     choice: Choice
@@ -29,7 +29,7 @@ class Node:
 
 
 def host_files(paths: Iterable[Path]) -> list[Path]:
-    """A folder stands for the files in it, hidden ones aside."""
+    """Return the paths, with each folder replaced by the files in it that are not hidden."""
     files = []
     for path in paths:
         if not path.is_dir():
@@ -43,33 +43,36 @@ def host_files(paths: Iterable[Path]) -> list[Path]:
     return files
 
 
-def overridden(host: Host, flags: Host) -> Host:
-    """What the flags say takes the place of what was read."""
+def with_overrides(host: Host, flags: Host) -> Host:
+    """Return the host with the values of --gpu and --driver, where given, in place of its own."""
     host = replace(host, gpus=flags.gpus, arm=flags.arm) if flags.gpus else host
-    return replace(host, driver=flags.driver, ceiling=None) if flags.driver else host
+    return replace(host, driver=flags.driver, driver_cuda=None) if flags.driver else host
 
 
-def survey(matrix: Matrix, files: Iterable[Path], flags: Host) -> list[Node]:
-    """One unreadable file does not stop the others."""
+def choose_for_files(matrix: Matrix, files: Iterable[Path], flags: Host) -> list[HostResult]:
+    """Choose images for each file's host. A file that cannot be used gets an error and does not stop the others."""
     choices: dict[Host, Choice] = {}
-    nodes = []
+    results = []
     for path in files:
-        host = Host()
         try:
-            host = overridden(parse_smi(read_text(path)), flags)
-            choices[host] = choices.get(host) or choose(matrix, host)
-            nodes.append(Node(path, choices[host]))
+            host = with_overrides(parse_smi(read_text(path)), flags)
         except InputError as error:
-            said = str(error) if name_of(path) in str(error) else f"{name_of(path)}: {error}"
-            nodes.append(Node(path, Choice(host, [], []), said))
-    return nodes
+            results.append(HostResult(path, Choice(Host(), [], []), str(error)))
+            continue
+        try:
+            choices[host] = choices.get(host) or choose(matrix, host)
+            results.append(HostResult(path, choices[host]))
+        except InputError as error:
+            # Unlike read_text, choose does not know the file, so its errors do not name it.
+            results.append(HostResult(path, Choice(host, [], []), f"{name_of(path)}: {error}"))
+    return results
 
 
-def common_images(nodes: list[Node]) -> list[Row]:
-    """The images that fit every host, in the first host's order."""
-    everywhere = set.intersection(*({row.id for row in node.choice.images} for node in nodes))
-    return [row for row in nodes[0].choice.images if row.id in everywhere]
+def common_rows(results: list[HostResult]) -> list[Row]:
+    """Return the rows that fit every host, in the first host's order."""
+    everywhere = set.intersection(*({row.id for row in result.choice.rows} for result in results))
+    return [row for row in results[0].choice.rows if row.id in everywhere]
 
 
-def placed_findings(nodes: list[Node]) -> list[Finding]:
-    return [replace(finding, file=str(node.path)) for node in nodes for finding in node.choice.findings]
+def findings_with_files(results: list[HostResult]) -> list[Finding]:
+    return [replace(finding, file=str(result.path)) for result in results for finding in result.choice.findings]

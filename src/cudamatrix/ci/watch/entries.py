@@ -1,4 +1,4 @@
-"""The rows of matrix.yaml as they were written, and adding to them without touching the rest of the file."""
+"""Read and append the raw entries under `images:` in matrix.yaml. One entry expands to one or more rows."""
 
 import codecs
 import json
@@ -16,21 +16,23 @@ from cudamatrix.matrix.model import Matrix, Row
 Entry = dict[str, Any]
 
 
-class Rows:
+class MatrixEntries:
+    """A matrix with its entries and `defaults:` as they were written, apart from lower-case keys."""
+
     def __init__(self, matrix: Matrix) -> None:
         self.matrix = matrix
-        self._document = _folded(parse_document(matrix.path.read_bytes(), str(matrix.path)).plain())
-        self.written = [_folded(row) for row in self._document["images"]]
-        self.defaults = _folded(self._document.get("defaults") or {})
+        self._document = _lower_keys(parse_document(matrix.path.read_bytes(), str(matrix.path)).plain())
+        self.entries = [_lower_keys(entry) for entry in self._document["images"]]
+        self.defaults = _lower_keys(self._document.get("defaults") or {})
 
-    def images_of(self, row: Entry) -> tuple[Row, ...]:
-        """What the row would give in this matrix, under its defaults."""
-        text = to_yaml(self._document | {"images": [row]})
+    def rows_of(self, entry: Entry) -> tuple[Row, ...]:
+        """Return the rows that the entry expands to under this matrix's defaults."""
+        text = to_yaml(self._document | {"images": [entry]})
         return parse_matrix(text.encode(), self.matrix.path).rows
 
 
 def to_yaml(value: Any) -> str:
-    """On one line, with quotes only where they are needed."""
+    """Format a value as one line of YAML, with quotes only where they are needed."""
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{to_yaml(key)}: {to_yaml(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
@@ -44,8 +46,8 @@ def to_yaml(value: Any) -> str:
     return "".join(letter if letter.isprintable() else f"\\U{ord(letter):08x}" for letter in quoted)
 
 
-def add_rows(matrix: Matrix, rows: Sequence[Entry]) -> None:
-    """Put the rows after the last one. Every other byte of the file stays."""
+def add_entries(matrix: Matrix, entries: Sequence[Entry]) -> None:
+    """Append the entries to `images:`, and leave every other byte of the file unchanged."""
     data = matrix.path.read_bytes()
     root = parse_document(data, str(matrix.path))
     lines = data.splitlines(keepends=True)
@@ -56,10 +58,10 @@ def add_rows(matrix: Matrix, rows: Sequence[Entry]) -> None:
     dash = next(filter(None, (re.match(rb" *-(?=\s)", line) for line in lines[start:end])), None)
     newline = b"\r\n" if lines[0].endswith(b"\r\n") else b"\n"
     head = b"".join(lines[:end])
-    added = [(dash[0] if dash else b"-") + b" " + to_yaml(row).encode() + newline for row in rows]
+    added = [(dash[0] if dash else b"-") + b" " + to_yaml(entry).encode() + newline for entry in entries]
     changed = b"".join([head, b"" if head.endswith(b"\n") else newline, *added, *lines[end:]])
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or not _only_adds(matrix, changed):
-        listing = "\n".join(f"  - {to_yaml(row)}" for row in rows)
+        listing = "\n".join(f"  - {to_yaml(entry)}" for entry in entries)
         raise InputError(
             f"Rows can be added only to a UTF-8 file whose `images:` has a `- ` line for each row. "
             f"Add these to {matrix.path} yourself:\n{listing}"
@@ -69,6 +71,7 @@ def add_rows(matrix: Matrix, rows: Sequence[Entry]) -> None:
 
 
 def _only_adds(matrix: Matrix, changed: bytes) -> bool:
+    """Return whether the changed file parses to the same rows, followed by new ones."""
     try:
         after = parse_matrix(changed, matrix.path).rows
     except InputError:
@@ -77,5 +80,5 @@ def _only_adds(matrix: Matrix, changed: bytes) -> bool:
     return len(after) > len(kept) and kept == [replace(row, line=1) for row in matrix.rows]
 
 
-def _folded(section: Mapping[str, Any]) -> Entry:
+def _lower_keys(section: Mapping[str, Any]) -> Entry:
     return {key.lower(): value for key, value in section.items()}

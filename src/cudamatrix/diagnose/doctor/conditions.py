@@ -1,4 +1,4 @@
-"""What holds of a report as a whole, by name. It decides between the meanings of one message."""
+"""Named conditions, such as "driver-below-cuda", that decide which cause an ambiguous error message has."""
 
 import re
 from collections.abc import Iterable
@@ -21,31 +21,35 @@ _FIRST_TORCH_FOR_CUDA_11 = Version.parse("1.7")
 
 
 @dataclass(frozen=True)
-class Setting:
+class Context:
+    """The host and software that a report describes, and the names of the conditions that are true of it."""
+
     host: Host
     software: Software
-    circumstances: frozenset[str]
+    conditions: frozenset[str]
 
     def holds(self, condition: str) -> bool:
-        """Such as "container+!bare-metal"."""
-        return all((term.lstrip("!") in self.circumstances) != term.startswith("!") for term in condition.split("+"))
+        """Evaluate an expression such as "container+!bare-metal", where `+` means and, and `!` means not."""
+        return all((term.lstrip("!") in self.conditions) != term.startswith("!") for term in condition.split("+"))
 
 
-def setting_of(paste: Paste, host: Host, software: Software, matched: Iterable[str]) -> Setting:
+def context_of(paste: Paste, host: Host, software: Software, matched: Iterable[str]) -> Context:
+    """Collect the conditions from the report's text, its versions, and the names of the `matched` signatures."""
     names = {name for name, patterns in contexts().items() if any(pattern.search(paste.flat) for pattern in patterns)}
     if _NON_ASCII_FOLDER.search(paste.flat):
         names |= {"non-ascii-folder", *(["non-ascii-header"] if _BUNDLED_HEADER.search(paste.flat) else [])}
-    names |= {name for name, holds in from_versions(host, software).items() if holds}
-    return Setting(host, software, frozenset({*names, *matched}))
+    names |= {name for name, holds in version_conditions(host, software).items() if holds}
+    return Context(host, software, frozenset({*names, *matched}))
 
 
-def from_versions(host: Host, software: Software) -> dict[str, bool]:
-    cuda, ceiling, served = software.cuda, ceiling_of(host), torch_serves(software, host.arch)
+def version_conditions(host: Host, software: Software) -> dict[str, bool]:
+    """Return each condition that follows from the versions alone, and whether it is true."""
+    cuda, driver_cuda, served = software.cuda, driver_cuda_of(host), torch_serves(software, host.arch)
     driver = host.driver_or_branch
     toolkit = toolkits().get(cuda) if cuda else None
-    needed = cuda or software.major
+    needed = cuda or software.cuda_major
     enough = driver_runs(host, needed) if needed else None
-    installed = [version for version in (software.nvcc, software.runtime, software.stated) if version]
+    installed = [version for version in (software.nvcc, software.runtime, software.cuda_in_prose) if version]
     return {
         "foreign-device": any(gpu.foreign for gpu in host.gpus),
         "cpu-torch": software.cpu_torch,
@@ -58,37 +62,41 @@ def from_versions(host: Host, software: Software) -> dict[str, bool]:
         "gpu-newer-than-cuda": bool(toolkit and host.arch and host.arch[-1] > max(toolkit.targets)),
         "torch-has-cuda": bool(software.torch_cuda),
         "toolkit-beside-torch": bool(software.torch_cuda and software.nvcc and software.nvcc != software.torch_cuda),
-        "cuda-above-ceiling": bool(ceiling and any(version > ceiling for version in (*installed, cuda) if version)),
+        "cuda-above-driver": bool(
+            driver_cuda and any(version > driver_cuda for version in (*installed, cuda) if version)
+        ),
         "cuda-is-not-102": bool(installed) and all(version.major > 10 for version in installed),
-        "nvcc-differs-from-torch": _apart(software.nvcc, software.torch_cuda),
-        "extension-differs-from-torch": _apart(software.extension_cuda, software.torch_cuda),
+        "nvcc-differs-from-torch": _incompatible(software.nvcc, software.torch_cuda),
+        "extension-differs-from-torch": _incompatible(software.extension_cuda, software.torch_cuda),
     }
 
 
-def ceiling_of(host: Host) -> Version | None:
+def driver_cuda_of(host: Host) -> Version | None:
+    """Return the newest CUDA that the driver supports: as nvidia-smi shows it, else from the toolkit table."""
     toolkit = toolkit_of_driver(host.driver) if host.driver else None
-    return host.ceiling or (toolkit.version if toolkit else None)
+    return host.driver_cuda or (toolkit.version if toolkit else None)
 
 
 def driver_runs(host: Host, cuda: Version) -> bool | None:
-    # With cuda-compat, the ceiling is above the driver's own.
-    if host.ceiling and host.ceiling >= cuda:
+    # With cuda-compat, nvidia-smi shows a newer CUDA than the driver alone supports.
+    """Return whether the host's driver can run this CUDA, or None if that is unknown."""
+    if host.driver_cuda and host.driver_cuda >= cuda:
         return True
     driver, floor = host.driver_or_branch, toolkit_floor(cuda)
     return driver.reaches(floor) if driver and floor else None
 
 
 def torch_serves(software: Software, arch: tuple[int, ...]) -> bool | None:
-    """Whether torch has kernels for the GPUs: None unless every build that it may be gives the same answer."""
+    """Return whether torch has kernels for the GPUs, or None if the builds it could be do not all agree."""
     answers = {_serves(codes, arch) for codes in _possible_builds(software)} if arch else set()
     return answers.pop() if len(answers) == 1 else None
 
 
 def _possible_builds(software: Software) -> list[list[Code]]:
-    """The targets that torch itself listed, else those in our table for its version, and its CUDA if that is shown."""
+    """Return the GPU code of each build that this torch could be: from its own arch list, else from our table."""
     if listed := [name.split("_") for name in software.torch_targets]:
         return [[Code("sass" if kind == "sm" else "ptx", int(sm)) for kind, sm in listed]]
-    if software.own_torch:
+    if software.custom_torch:
         return []
     if software.torch and software.torch < _FIRST_TORCH_FOR_CUDA_11:
         # Older than our table: it has at most what CUDA 10 compiles for, and may have any part of that.
@@ -105,13 +113,14 @@ def _possible_builds(software: Software) -> list[list[Code]]:
 
 
 def _serves(codes: list[Code], arch: tuple[int, ...]) -> bool | None:
+    """Return True if SASS covers every GPU, None if some GPU depends on PTX, and False if some GPU has no code."""
     if all(best_target([code.sm for code in codes if code.kind == "sass"], sm) for sm in arch):
         return True
     return None if all(any(fits_gpu(code, sm) for code in codes) for sm in arch) else False
 
 
-def _apart(one: Version | None, other: Version | None) -> bool:
-    """Minor releases mix from CUDA 11 on."""
+def _incompatible(one: Version | None, other: Version | None) -> bool:
+    """Return whether two CUDA versions cannot be mixed. From CUDA 11 on, minor releases can."""
     if one is None or other is None:
         return False
     return one.major != other.major or (one.major < 11 and one != other)
