@@ -61,6 +61,12 @@ def small(engine, tmp_path_factory):
     return Project(folder, built["id"], built["tag"], built["image_id"])
 
 
+@pytest.fixture(scope="session")
+def small_verified(small):
+    """The result of `verify --json` on the small image. Its reports are in `small.folder`."""
+    return cli("verify", small.id, "--json", cwd=small.folder, status=0)
+
+
 class OwnProject:
     """The small row with changes, under an id of its own."""
 

@@ -4,8 +4,6 @@ from xml.etree import ElementTree
 
 import pytest
 
-from support import cli
-
 pytestmark = pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="these show what happens without a GPU")
 
 OWN_TESTS = """
@@ -25,9 +23,8 @@ def checks_of(result):
     return {check["name"]: check for check in result.json["images"][0]["checks"]}
 
 
-def test_without_a_gpu_every_gpu_check_is_not_run(small):
-    result = cli("verify", small.id, "--json", cwd=small.folder, status=0)
-    checks = checks_of(result)
+def test_without_a_gpu_every_gpu_check_is_not_run(small, small_verified):
+    checks = checks_of(small_verified)
     assert {(check["level"], check["status"]) for check in checks.values()} == {
         ("static", "passed"),
         ("gpu", "not-run"),

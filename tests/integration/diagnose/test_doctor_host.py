@@ -89,6 +89,7 @@ def test_what_is_no_python(python):
 
 
 @pytest.mark.network
+@pytest.mark.slow
 def test_two_real_cublas_releases(tmp_path, site):
     for (version, digest), target in zip(CUBLAS.items(), (tmp_path / "old", site), strict=True):
         pinned = f"nvidia-cublas-cu11=={version} --hash=sha256:{digest}".encode()

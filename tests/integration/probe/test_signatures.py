@@ -27,7 +27,7 @@ def read_from_conda(major):
     texts = {}
     for entry in json.loads((CASES / "headers.json").read_text())[str(major)]:
         package = Package(**entry)
-        for name, tar, member in conda_members(download(conda.addresses(package), package.sha256, package.filename)):
+        for name, tar, member in conda_members(download(conda.urls(package), package.sha256, package.filename)):
             if member.isfile() and name.endswith(tuple(f"include/{header}" for header in HEADERS.values())):
                 texts[name.rpartition("/")[2]] = tar.extractfile(member).read().decode(errors="replace")
     return texts

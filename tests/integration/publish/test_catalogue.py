@@ -155,9 +155,8 @@ def test_a_damaged_report_is_named(tmp_path):
     assert "cu112-sm86/report.json is not" in cli("report", "site", cwd=tmp_path, status=2).err
 
 
-def test_a_real_report(small, tmp_path):
+def test_a_real_report(small, small_verified, tmp_path):
     shutil.copytree(small.folder, tmp_path, dirs_exist_ok=True)
-    cli("verify", small.id, cwd=tmp_path, status=0)
     (image,) = cli("report", "site", "--json", cwd=tmp_path, status=0).json["images"]
     assert image["image_id"] == small.image_id
     assert image["cells"]["61"]["state"] in ("proved", "ran")
