@@ -27,8 +27,6 @@ Cause = Literal[
     "version-conflict",
     "unknown-release",
 ]
-# How the remedy of a finding starts that the user has accepted.
-ALLOWED = "Allowed: "
 
 
 @dataclass(frozen=True)
