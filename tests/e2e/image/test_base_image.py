@@ -51,7 +51,8 @@ def test_a_base_is_pinned_pulled_and_audited(engine, small, project, tmp_path):
     (report,) = project.cli("verify", project.id, "--json", status=0).json["images"]
     assert [(found["cause"], found["severity"]) for found in report["findings"]] == [("mixed-libraries", "warning")]
     assert "cuda-12.6" in str(report["findings"])
-    # The row's own CUDA still loads first, so the check passes and carries the warning.
+    # A second CUDA is only a warning, so its check passes and carries the text.
     checks = {check["name"]: check for check in report["checks"]}
-    assert {check["status"] for check in checks.values() if check["level"] == "static"} == {"passed"}
+    static = {name: check["status"] for name, check in checks.items() if check["level"] == "static"}
+    assert (static.pop("debian-packages-agree"), set(static.values())) == ("not-run", {"passed"})
     assert "CUDA is there twice" in checks["audit-libraries"]["detail"]
