@@ -42,6 +42,8 @@ def cli(*arguments, cwd=None, env=None, stdin=None, status=None):
             main(list(map(str, arguments)))
         except SystemExit as end:
             code = end.code or 0
+    if code == 130:  # The command caught a Ctrl-C that was meant for pytest.
+        raise KeyboardInterrupt
     return _checked(Result(code, out.getvalue().decode(), err.getvalue().decode()), status)
 
 
