@@ -38,7 +38,7 @@ def _add_image(image: dict[str, Any], program: list[str], where: list[str]) -> N
 
     def build(session: nox.Session) -> None:
         # After `--`, each option goes to the step that knows it.
-        for_build = [option for option in session.posargs if option in ("--no-cache", "--locked")]
+        for_build = [option for option in session.posargs if option in ("--no-cache", "--locked", "--record")]
         run(session, "build", *for_build)
         run(session, "verify", *(option for option in session.posargs if option not in for_build))
 
