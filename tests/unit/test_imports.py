@@ -11,7 +11,7 @@ from support import ROOT
 SOURCE = ROOT / "src"
 # Each may import those before it.
 PIPELINE = ["rules", "matrix", "lock", "image", "verify", "publish", "diagnose", "ci", "cli"]
-SHARED = ["errors", "findings", "console", "files"]
+SHARED = ["errors", "findings", "console", "files", "logins"]
 # These are copied into images, where cudamatrix is not installed.
 STANDALONE = ["probe", "image/steps"]
 # The docker package also reads logins, which needs no engine.

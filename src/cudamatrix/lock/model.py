@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from cudamatrix.errors import InputError
 from cudamatrix.lock.layers import LayerName
-from cudamatrix.lock.sources.package import Package
+from cudamatrix.lock.sources.package import LocalProject, Package
 from cudamatrix.lock.sources.wheels import Index
 from cudamatrix.matrix.model import Row
 from cudamatrix.rules.versions import Version
@@ -32,6 +32,12 @@ class Request(BaseModel):
     apt: tuple[str, ...] = ()
     security: bool = False
     base: str | None = None
+    constraints: tuple[str, ...] = ()
+    override: tuple[str, ...] = ()
+    as_of: str | None = None
+    indexes: tuple[str, ...] = ()
+    sources: tuple[str, ...] = ()
+    environment: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, row: Row) -> "Request":
@@ -43,7 +49,12 @@ class Request(BaseModel):
             nvcc=row.nvcc,
             security=row.security,
             base=row.base,
-            **{name: tuple(sorted(set(getattr(row, name)))) for name in ("pip", "sdist", "conda", "apt")},
+            as_of=row.as_of.isoformat() if row.as_of else None,
+            indexes=tuple(" ".join([i.name, i.role, *i.packages]) for i in row.dependencies.indexes),
+            sources=tuple(sorted({source.key for source in row.dependencies.sources})),
+            constraints=tuple(sorted(set(row.dependencies.constraints))),
+            environment=tuple(sorted(set(row.dependencies.environment))),
+            **{name: tuple(sorted(set(getattr(row, name)))) for name in ("pip", "sdist", "conda", "apt", "override")},
         )
 
     def differences(self, other: "Request") -> list[str]:
@@ -57,6 +68,11 @@ class Lock(BaseModel):
     platform: Literal["linux/amd64"]
     request: Request
     base: str | None = Field(None, pattern=r"^[\w.:/-]+@sha256:[0-9a-f]{64}$")
+    projects: tuple[LocalProject, ...] = ()
+    # What wheels need and do not declare, each with the reason.
+    added: dict[str, str] = {}
+    # Packages that something asks for, and whose place another has taken.
+    replaced: tuple[str, ...] = ()
     layers: dict[LayerName, tuple[Package, ...]]
 
     @property

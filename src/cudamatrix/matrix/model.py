@@ -3,11 +3,13 @@
 import fnmatch
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from datetime import date
 from pathlib import Path
 from typing import Any
 
 from cudamatrix.errors import InputError, did_you_mean
 from cudamatrix.files import PACKAGE, write_text
+from cudamatrix.matrix.project.model import Dependencies
 from cudamatrix.rules.facts.gpus import Device
 from cudamatrix.rules.facts.torch import default_python
 from cudamatrix.rules.stack import Stack, compile_target, lowest_driver
@@ -36,6 +38,16 @@ class Row:
     imports: tuple[str, ...] = ()
     tests: tuple[str, ...] | None = None
     allow: Mapping[str, str] = field(default_factory=dict)
+    dependencies: Dependencies = field(default_factory=Dependencies)
+    as_of: date | None = None
+    override: tuple[str, ...] = ()
+    entrypoint: tuple[str, ...] | None = None
+    cmd: tuple[str, ...] | None = None
+    workdir: str | None = None
+    user: str | None = None
+    # As EXPOSE takes them: 8000/tcp.
+    ports: tuple[str, ...] = ()
+    labels: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def tag(self) -> str:

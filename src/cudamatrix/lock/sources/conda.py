@@ -9,8 +9,8 @@ from rattler.exceptions import GatewayError, InvalidMatchSpecError, SolverError
 
 from cudamatrix.errors import FailedError, HostError, InputError
 from cudamatrix.files import resolver_cache
-from cudamatrix.lock.sources.download import without_secrets
 from cudamatrix.lock.sources.package import Package
+from cudamatrix.logins import without_secrets
 from cudamatrix.rules.versions import Version
 
 GLIBC = "2.36"

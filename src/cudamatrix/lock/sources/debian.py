@@ -14,10 +14,11 @@ from pathlib import Path
 from debian.deb822 import Deb822, Release
 
 from cudamatrix.errors import FailedError
-from cudamatrix.lock.sources.download import download, get_bytes, without_secrets
-from cudamatrix.lock.sources.package import Package, Source
+from cudamatrix.lock.sources.download import download, get_bytes
+from cudamatrix.lock.sources.package import DebianSource, Package
+from cudamatrix.logins import without_secrets
 
-SUITES: dict[Source, str] = {"debian": "bookworm", "debian-security": "bookworm-security"}
+SUITES: dict[DebianSource, str] = {"debian": "bookworm", "debian-security": "bookworm-security"}
 # The last resort, which works on any host and keeps every file for good.
 SNAPSHOT_ARCHIVE = "https://snapshot.debian.org/archive"
 APT_FOLDER = Path("/etc/apt")
@@ -31,7 +32,7 @@ _FIELDS = re.compile(
 class Entry:
     """A package as its archive lists it."""
 
-    source: Source
+    source: DebianSource
     snapshot: str
     fields: dict[str, str]
 
@@ -51,7 +52,7 @@ def urls(package: Package) -> list[str]:
     return [f"{mirror}/{package.path}" for mirror in mirrors(package.source, package.snapshot)]
 
 
-def mirrors(source: Source, snapshot: str | None = None) -> list[str]:
+def mirrors(source: str, snapshot: str | None = None) -> list[str]:
     """Return the mirrors to try: only the configured one, or else this host's and then the snapshot archive."""
     if configured := os.environ.get(f"CUDAMATRIX_{source.upper().replace('-', '_')}_MIRROR"):
         return [configured.rstrip("/")]
@@ -60,7 +61,7 @@ def mirrors(source: Source, snapshot: str | None = None) -> list[str]:
 
 
 @cache
-def read_index(source: Source, component: str) -> list[Entry]:
+def read_index(source: DebianSource, component: str) -> list[Entry]:
     folder = f"{mirrors(source)[0]}/dists/{SUITES[source]}"
     release = _read_release(f"{folder}/InRelease")
     name = f"{component}/binary-amd64/Packages.xz"

@@ -1,7 +1,6 @@
 """HTTP downloads into the content-addressed cache."""
 
 import hashlib
-import re
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ from filelock import FileLock
 
 from cudamatrix.errors import FailedError, HostError
 from cudamatrix.files import cache_folder
+from cudamatrix.logins import without_secrets
 
 ATTEMPTS = 4
 TIMEOUT = (15, 180)
@@ -21,10 +21,6 @@ _TRANSIENT = {408, 429, 500, 502, 503, 504}
 def cached_path(sha256: str) -> Path:
     """Return the path of a download in the cache. A file is moved there only once its hash is checked."""
     return cache_folder() / "sha256" / sha256
-
-
-def without_secrets(text: str) -> str:
-    return re.sub(r"(?<=://)[^/\s]+@|(?<=/)t/[\w-]{12,}/", "", text)
 
 
 def download(urls: Sequence[str], sha256: str, name: str, advance: Callable[[int], object] = int) -> Path:

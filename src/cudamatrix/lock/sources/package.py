@@ -1,24 +1,38 @@
 """One pinned file."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-Source = Literal["debian", "debian-security", "conda-forge", "pypi", "pytorch"]
+from cudamatrix.matrix.project.model import Compiles
+
+DebianSource = Literal["debian", "debian-security"]
+_Filename = Annotated[str, Field(pattern=r"^\w[\w.+~!%-]*$")]
 
 
 class Package(BaseModel):
-    """`path` is relative to the source's root; for a Python index, which picks its own folders, it is the file name."""
+    """`source` is debian, debian-security, conda-forge, pypi, pytorch, url, git, file, or the name of an index.
+
+    `path` is relative to the source's root. For a Python package it is the file name.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    source: Source
+    source: str = Field(pattern=r"^[a-z0-9][a-z0-9._-]*$")
     name: str = Field(pattern=r"^\w[\w.+-]*$")
     version: str = Field(pattern=r"^\w[\w.+:~!-]*$")
     path: str = Field(pattern=r"^\w[\w.+~!%-]*(/\w[\w.+~!%-]*)*$")
     sha256: str = Field(pattern="^[0-9a-f]{64}$")
     size: int | None = Field(default=None, ge=0)
     snapshot: str | None = Field(default=None, pattern=r"^\d{8}T\d{6}Z$")
+    # For url, git and file: the key of the row's requirement, which has the URL.
+    key: str | None = None
+    commit: str | None = Field(default=None, pattern="^[0-9a-f]{40,64}$")
+    # For a source archive: where in it the project is, what it compiles, and the wheels of the `build` layer that it
+    # is built with. Where `build` is None, it is built with all of them.
+    subdirectory: str | None = None
+    compiles: Compiles | None = None
+    build: tuple[_Filename, ...] | None = None
 
     @property
     def filename(self) -> str:
@@ -26,8 +40,20 @@ class Package(BaseModel):
 
     @property
     def kind(self) -> Literal["deb", "conda", "wheel", "sdist"]:
-        if self.source.startswith("debian"):
+        if self.source in ("debian", "debian-security"):
             return "deb"
         if self.source == "conda-forge":
             return "conda"
         return "wheel" if self.path.endswith(".whl") else "sdist"
+
+
+class LocalProject(BaseModel):
+    """A folder that is installed, as by `-e .`. Its files are no part of the lock. `path` is relative to the matrix."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    name: str = Field(pattern=r"^\w[\w.+-]*$")
+    path: str
+    editable: bool = False
+    compiles: Compiles | None = None
+    build: tuple[_Filename, ...] = ()

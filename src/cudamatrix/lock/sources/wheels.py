@@ -20,8 +20,8 @@ from uv import find_uv_bin
 
 from cudamatrix.errors import FailedError, HostError
 from cudamatrix.files import resolver_cache
-from cudamatrix.lock.sources.download import without_secrets
 from cudamatrix.lock.sources.package import Package
+from cudamatrix.logins import without_secrets
 from cudamatrix.rules.versions import Version
 
 _GLIBC_MINOR = 36
