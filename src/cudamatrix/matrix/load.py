@@ -12,6 +12,7 @@ from cudamatrix.errors import InputError, did_you_mean
 from cudamatrix.files import shipped_folder
 from cudamatrix.matrix.document import MAX_BYTES, Node, parse_document
 from cudamatrix.matrix.model import Matrix, Row
+from cudamatrix.matrix.project.model import Dependencies, PackageIndex
 from cudamatrix.matrix.requirements import expand_requirements
 from cudamatrix.matrix.schema import MatrixFile, RowEntry, keys_of
 from cudamatrix.rules.stack import Stack
@@ -64,10 +65,18 @@ def parse_matrix(data: bytes, path: Path) -> Matrix:
 
     images: dict[str, Row] = {}
     errors = []
+    indexes = tuple(
+        PackageIndex(name, url, url.endswith(".html"))
+        if "://" in url
+        else PackageIndex(name, str((path.parent / url).resolve()), True)
+        for name, url in document.indexes.items()
+    )
     for index, written in enumerate(document.images):
         row, line = _with_defaults(written, document.defaults), root.line_of(("images", index))
         errors += [f"{path}:{line}: the row needs `{key}`." for key in ("cuda", "arch") if not getattr(row, key)]
-        for count, image in enumerate(_expand(row, _lists_torch(root, index), path, line), len(images) + len(errors)):
+        for count, image in enumerate(
+            _expand(row, _lists_torch(root, index), path, line, indexes), len(images) + len(errors)
+        ):
             if count >= MAX_IMAGES:
                 raise InputError(f"{path}:{line}: the matrix has more than the limit of {MAX_IMAGES:,} images.")
             if len(image.id) > 100:
@@ -118,7 +127,9 @@ def _lists_torch(root: Node, index: int) -> bool:
     return torch is not None and isinstance(torch.value, list)
 
 
-def _expand(row: RowEntry, lists_torch: bool, path: Path, line: int) -> Iterator[Row]:
+def _expand(
+    row: RowEntry, lists_torch: bool, path: Path, line: int, indexes: tuple[PackageIndex, ...]
+) -> Iterator[Row]:
     if row.cuda is None:
         return
     pip = expand_requirements(row.pip, path.parent, f"{path}:{line}")
@@ -154,4 +165,13 @@ def _expand(row: RowEntry, lists_torch: bool, path: Path, line: int) -> Iterator
                 imports=tuple(row.imports),
                 tests=tuple(row.tests) if "tests" in row.model_fields_set else None,
                 allow=row.allow,
+                dependencies=Dependencies(indexes=indexes),
+                as_of=row.as_of,
+                override=tuple(row.override),
+                entrypoint=None if row.entrypoint is None else tuple(row.entrypoint),
+                cmd=None if row.cmd is None else tuple(row.cmd),
+                workdir=row.workdir,
+                user=row.user,
+                ports=tuple(dict.fromkeys(row.ports)),
+                labels=row.labels,
             )

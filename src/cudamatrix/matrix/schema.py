@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from datetime import date
 from typing import Annotated, Any
 
 from pydantic import (
@@ -40,6 +41,10 @@ def _as_list(value: object) -> object:
     return [] if value is None else value if isinstance(value, list) else [value]
 
 
+def _as_words(value: object) -> object:
+    return values.words(value) if isinstance(value, str) else value
+
+
 def _library(text: str) -> str:
     supply = package_facts().supply
     known = supply.libraries + supply.optional_libraries
@@ -58,6 +63,12 @@ def _format_version(text: str) -> int:
 _Several = (
     BeforeValidator(_as_list),
     WithJsonSchema({"anyOf": [_SCALAR, {"type": ["array", "null"], "items": _SCALAR}]}),
+)
+_Words = (
+    BeforeValidator(_as_words),
+    WithJsonSchema(
+        {"anyOf": [_SCALAR, {"type": ["array", "null"], "items": {"type": ["string", "number", "boolean"]}}]}
+    ),
 )
 _Map = (
     BeforeValidator(lambda value: {} if value is None else value),
@@ -82,7 +93,7 @@ class _Section(BaseModel):
 
 
 class RowEntry(_Section):
-    """One image for each `arch` and `torch`. `cuda` and `arch` are required, here or under `defaults`."""
+    """One image for each `arch` and `torch`. `arch` is required, and `cuda` unless the project names it."""
 
     cuda: Annotated[Version, _text(values.cuda)] | None = Field(None, description="The CUDA release, such as 12.6.")
     arch: Annotated[list[Annotated[tuple[Device, ...], _text(values.devices)]], *_Several] = Field(
@@ -104,6 +115,21 @@ class RowEntry(_Section):
         "Default: those of torch, or else cufft, curand, cusolver and cusparse.",
     )
     nvcc: bool = Field(False, description="Add nvcc, a host compiler that it accepts, CMake and ninja.")
+    project: Annotated[str, _text(values.path)] | None = Field(
+        None, description="Your dependencies: pyproject.toml, uv.lock, pylock.toml, requirements or environment.yml."
+    )
+    extras: Annotated[list[Annotated[str, _text(values.extra_name)]], *_Several] = Field(
+        [], description="The project's extras to install."
+    )
+    groups: Annotated[list[Annotated[str, _text(values.extra_name)]], *_Several] = Field(
+        [], description="The project's dependency groups to install."
+    )
+    as_of: Annotated[date, _text(values.day)] | None = Field(
+        None, description="Resolve with the releases of that day, such as 2024-06-01."
+    )
+    override: Annotated[list[Annotated[str, _text(values.requirement)]], *_Several] = Field(
+        [], description="Requirements that replace what the project or any package asks for."
+    )
     pip: Annotated[list[Annotated[str, _text(values.requirement_or_file)]], *_Several] = Field(
         [], description="Wheels, as requirements or as -r requirements.txt."
     )
@@ -138,6 +164,20 @@ class RowEntry(_Section):
     allow: Annotated[dict[Annotated[str, _text(values.one_line)], Annotated[str, _text(values.reason)]], *_Map] = Field(
         {}, description="Files whose audit findings are accepted, each with the reason."
     )
+    entrypoint: Annotated[list[Annotated[str, _text(values.argument)]] | None, *_Words] = Field(
+        None, description="The program that a container starts, with its arguments."
+    )
+    cmd: Annotated[list[Annotated[str, _text(values.argument)]] | None, *_Words] = Field(
+        None, description="The default command, or the default arguments of `entrypoint`."
+    )
+    workdir: Annotated[str, _text(values.workdir)] | None = Field(None, description="The folder a container starts in.")
+    user: Annotated[str, _text(values.user)] | None = Field(None, description="Who a container runs as: UID[:GID].")
+    ports: Annotated[list[Annotated[str, _text(values.port)]], *_Several] = Field(
+        [], description="Ports that the service listens on, such as 8000 or 53/udp."
+    )
+    labels: Annotated[dict[Annotated[str, _text(values.label_name)], Annotated[str, _text(values.one_line)]], *_Map] = (
+        Field({}, description="Labels of the image.")
+    )
 
     @field_validator("env")
     @classmethod
@@ -156,8 +196,18 @@ class MatrixFile(_Section):
 
     version: Annotated[int, _text(_format_version)] = Field(description="The version of this format: 1.")
     registry: Annotated[str, _text(values.repository)] | None = Field(None, description="Where push and pull go.")
+    indexes: Annotated[
+        dict[Annotated[str, _text(values.index_name)], Annotated[str, _text(values.index_location)]], *_Map
+    ] = Field({}, description="Private and vendor indexes by name, asked before the default index.")
     defaults: RowEntry | None = Field(None, description="Applies to every row. A row's value wins; maps are merged.")
     images: list[RowEntry] = Field(min_length=1, description="The rows.")
+
+    @field_validator("indexes", mode="before")
+    @classmethod
+    def _names_differ(cls, indexes: object) -> object:
+        if isinstance(indexes, dict) and len({name.lower() for name in indexes}) < len(indexes):
+            raise ValueError("two indexes have the same name, in different letter case.")
+        return indexes
 
 
 def keys_of(model: type[BaseModel]) -> list[str]:

@@ -1,18 +1,30 @@
 """Parsers for the values of a row. Each accepts the usual spellings, and raises ValueError for anything else."""
 
 import re
+import shlex
+from datetime import date
 from posixpath import normpath
 
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
 
+from cudamatrix.logins import without_secrets
 from cudamatrix.rules.facts.gpus import Device, parse_device
 from cudamatrix.rules.versions import Version
+
+# A lock gives these names to the sources that every row has.
+RESERVED_INDEX_NAMES = ("debian", "debian-security", "conda-forge", "pypi", "pytorch", "url", "git", "file")
+
+
+def quoted(text: str) -> str:
+    """Shorten a value for a message. The login goes first, since a cut URL would hide where it ends."""
+    return repr(without_secrets(text[:4000])[:60])
 
 
 def _match(pattern: str, text: str, expected: str) -> re.Match[str]:
     if match := re.fullmatch(pattern, text.strip(), re.IGNORECASE | re.ASCII):
         return match
-    raise ValueError(f"{text[:60]!r} is not {expected}.")
+    raise ValueError(f"{quoted(text)} is not {expected}.")
 
 
 def cuda(text: str) -> Version:
@@ -124,3 +136,72 @@ def reason(text: str) -> str:
     if not text.strip():
         raise ValueError("give the reason why this finding is acceptable.")
     return " ".join(text.split())
+
+
+def extra_name(text: str) -> str:
+    return canonicalize_name(_match(r"[a-z0-9](?:[\w.-]*[a-z0-9])?", text, "the name of an extra or a group")[0])
+
+
+def day(text: str) -> date:
+    parts = _match(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)", text, "a date such as 2024-06-01").groups()
+    try:
+        return date(*map(int, parts))
+    except ValueError:
+        raise ValueError(f"there is no day {text.strip()}. Write the year, the month and the day.") from None
+
+
+def index_name(text: str) -> str:
+    name = _match(r"[a-z0-9][\w.-]{0,39}", text, "a name for an index, such as nvidia")[0].lower()
+    if name in RESERVED_INDEX_NAMES:
+        raise ValueError(f"the name {name} is reserved for a source that cudamatrix has already. Choose another.")
+    return name
+
+
+def index_location(text: str) -> str:
+    """Parse the URL of an index, or the path of a folder of wheels."""
+    if "://" in text:
+        return _match(r"(?:https?|file)://\S+", one_line(text), "an http, https or file URL")[0]
+    return path(text)
+
+
+def path(text: str) -> str:
+    if not text.strip():
+        raise ValueError("a path cannot be empty.")
+    return one_line(text).strip()
+
+
+def words(text: str) -> list[str]:
+    """Split a command line as a shell would."""
+    try:
+        return shlex.split(text)
+    except ValueError:
+        raise ValueError("a quote is not closed, or a \\ ends the text. Write a list: [python, -m, app].") from None
+
+
+def argument(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("an argument cannot hold a NUL character.")
+    return text
+
+
+def workdir(text: str) -> str:
+    return image_path(text).rstrip("/") or "/"
+
+
+def user(text: str) -> str:
+    return _match(r"\w[\w.-]{0,31}(?::\w[\w.-]{0,31})?", text, "a user such as 1000, 1000:1000 or nobody")[0]
+
+
+def port(text: str) -> str:
+    expected = "a port of the container, such as 8000 or 53/udp"
+    number, protocol = _match(r"(\d{1,5})(?:/(tcp|udp|sctp))?", text, expected).groups()
+    if not 0 < int(number) < 65536:
+        raise ValueError(f"ports go from 1 to 65535, so {number} is none.")
+    return f"{int(number)}/{(protocol or 'tcp').lower()}"
+
+
+def label_name(text: str) -> str:
+    name = _match(r"[a-z0-9][\w./-]{0,250}", text, "a label's name, such as org.opencontainers.image.source")[0]
+    if name.lower().startswith("io.cudamatrix."):
+        raise ValueError("cudamatrix sets the labels under io.cudamatrix. itself. Choose another name.")
+    return name
