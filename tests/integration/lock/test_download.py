@@ -7,7 +7,7 @@ import pytest
 
 from cudamatrix.errors import FailedError, HostError
 from cudamatrix.lock.sources import debian
-from cudamatrix.lock.sources.download import cached_path, download
+from cudamatrix.lock.sources.download import cached_path, download, download_unpinned
 from support import serving
 
 DATA = bytes(range(256)) * 12_000
@@ -81,6 +81,23 @@ def test_runs_at_once_download_once():
     with server("fine") as (url, ranges), ThreadPoolExecutor(4) as pool:
         assert {path.read_bytes() for path in pool.map(lambda _: download([url], HASH, "file"), range(4))} == {DATA}
     assert len(ranges) == 1
+
+
+def test_an_unpinned_download_is_retried_and_leaves_only_the_file():
+    with server(503, "cut", "fine", "cut", 404) as (url, _):
+        assert download_unpinned(url, "file") == cached_path(HASH)
+        with pytest.raises(HostError, match="HTTP 404"):
+            download_unpinned(url, "file")
+    assert list(cached_path(HASH).parent.iterdir()) == [cached_path(HASH)]
+
+
+@pytest.mark.parametrize("address", [str, lambda path: path.as_uri()])
+def test_a_local_file_is_copied(tmp_path, address):
+    here, gone = address(tmp_path / "a b%20.whl"), address(tmp_path / "gone")
+    (tmp_path / "a b%20.whl").write_bytes(DATA)
+    assert download([gone, here], HASH, "file").read_bytes() == DATA
+    with pytest.raises(HostError, match="no such file"):
+        download_unpinned(gone, "file")
 
 
 def test_where_debs_come_from(tmp_path, monkeypatch):

@@ -1,9 +1,13 @@
-"""HTTP downloads into the content-addressed cache."""
+"""Downloads into the content-addressed cache. A URL may also be a file: URL or an absolute path."""
 
 import hashlib
+import re
+import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import unquote
 
 import requests
 from filelock import FileLock
@@ -16,6 +20,10 @@ ATTEMPTS = 4
 TIMEOUT = (15, 180)
 _CHUNK = 1 << 20
 _TRANSIENT = {408, 429, 500, 502, 503, 504}
+
+
+class _UnreadableError(requests.RequestException):
+    """A local file cannot be opened. Unlike a download, it is not tried again."""
 
 
 def cached_path(sha256: str) -> Path:
@@ -56,6 +64,27 @@ def download(urls: Sequence[str], sha256: str, name: str, advance: Callable[[int
     raise HostError(without_secrets("\n".join([f"Cannot download {name}.", *faults, advice])))
 
 
+def download_unpinned(url: str, name: str) -> Path:
+    """Get a file whose hash is not known in advance. The name of the result is its SHA-256."""
+    with scratch_file() as partial:
+        try:
+            return partial.replace(cached_path(_retrieve(url, partial, int)))
+        except requests.RequestException as error:
+            message = f"Cannot download {name}.\n  {url}: {_reason(error)}\nCheck the URL, its login and the network."
+            raise HostError(without_secrets(message)) from None
+
+
+@contextmanager
+def scratch_file() -> Iterator[Path]:
+    """Yield a free path in the cache, for a file that is moved to its hash once it is complete."""
+    partial = cached_path(secrets.token_hex(32)).with_suffix(".part")
+    partial.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        yield partial
+    finally:
+        partial.unlink(missing_ok=True)
+
+
 def get_bytes(url: str) -> bytes:
     """Download a small file whose hash is not known in advance."""
     session = requests.Session()
@@ -75,11 +104,11 @@ def _retrieve(url: str, partial: Path, advance: Callable[[int], object]) -> str:
     advance(partial.stat().st_size)
     for attempt in range(ATTEMPTS):
         try:
-            _append(url, partial, advance)
+            (_copy if url.startswith(("/", "file:")) else _append)(url, partial, advance)
             break
         except requests.RequestException as error:
             final = error.response is not None and error.response.status_code not in _TRANSIENT
-            if final or attempt == ATTEMPTS - 1:
+            if final or isinstance(error, _UnreadableError) or attempt == ATTEMPTS - 1:
                 advance(-partial.stat().st_size)
                 raise
             time.sleep(0.25 * 3**attempt)
@@ -102,7 +131,24 @@ def _append(url: str, partial: Path, advance: Callable[[int], object]) -> None:
                 advance(len(chunk))
 
 
+def _copy(url: str, partial: Path, advance: Callable[[int], object]) -> None:
+    path = Path(url if url.startswith("/") else unquote(re.sub(r"^file:(//(localhost)?(?=/))?|#.*", "", url)))
+    try:
+        if not path.is_file():
+            raise _UnreadableError("there is no such file")
+        source = path.open("rb")
+    except OSError as error:
+        raise _UnreadableError(error.strerror or str(error)) from None
+    advance(-partial.stat().st_size)
+    with source, partial.open("wb") as stream:
+        while chunk := source.read(_CHUNK):
+            stream.write(chunk)
+            advance(len(chunk))
+
+
 def _reason(error: requests.RequestException) -> str:
+    if isinstance(error, _UnreadableError):
+        return str(error)
     if error.response is not None:
         return f"HTTP {error.response.status_code}"
     if isinstance(error, requests.exceptions.SSLError):
