@@ -11,6 +11,7 @@ from packaging.utils import canonicalize_name
 from cudamatrix.errors import InputError
 from cudamatrix.matrix.project.model import Compiles
 from cudamatrix.matrix.project.setup_fields import Fields, requirement_lines, table
+from cudamatrix.matrix.project.setup_script import parsed
 from cudamatrix.matrix.project.source_files import SourceFiles
 
 # Modules that a setup.py often imports without declaring them.
@@ -50,7 +51,7 @@ def build_requires(files: SourceFiles, document: dict[str, Any], backend: str, f
         needs += requirement_lines(item) or ()
     scripts = _scripts(files, document, backend)
     local = {name.split("/")[0].removesuffix(".py") for name in files.names if name.endswith(".py")}
-    imported = {module for text in scripts.values() for module in _imports(_parsed(text))} - local
+    imported = {module for text in scripts.values() for module in _imports(parsed(text) or ast.Pass())} - local
     undeclared = sorted(_IMPORTED[module] for module in imported & _IMPORTED.keys())
     undeclared += [tool for name in sorted(_names(needs + undeclared)) for tool in _ASKED_LATER.get(name, ())]
     if "CMakeLists.txt" in files.names and _RUNS_CMAKE.search(scripts.get("setup.py", "")):
@@ -112,13 +113,6 @@ def _scripts(files: SourceFiles, document: dict[str, Any], backend: str) -> dict
     helpers = re.findall(r"(?m)^(?:from|import) +(\w[\w.]*)", text)
     paths = [f"{name.replace('.', '/')}.py" for name in helpers if re.search("setup|build", name)]
     return {script: text} | {path: files.text(path) or "" for path in paths}
-
-
-def _parsed(text: str) -> ast.AST:
-    try:
-        return ast.parse(text)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return ast.Module([], [])
 
 
 def _imports(tree: ast.AST) -> Iterator[str]:
