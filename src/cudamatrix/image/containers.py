@@ -1,5 +1,15 @@
 """What locking needs a container engine for."""
 
+import json
+from dataclasses import replace
+from hashlib import sha256
+from pathlib import Path
+
+from cudamatrix.console import note
+from cudamatrix.errors import FailedError, HostError
+from cudamatrix.files import holding_cache, resolver_cache, write_text
+from cudamatrix.image.build.builder import Builder
+from cudamatrix.image.build.plan import Plan
 from cudamatrix.image.engine import connect
 from cudamatrix.lock.model import Lock
 from cudamatrix.matrix.model import Matrix, Row
@@ -12,4 +22,34 @@ class EngineContainers:
         return connect().registry_digest(reference)
 
     def metadata(self, matrix: Matrix, row: Row, lock: Lock) -> str:
-        raise NotImplementedError
+        name = (lock.projects or lock.layers["sdist"])[0].name
+        cached = None if lock.projects else _cache_path(row, lock)
+        if cached and cached.is_file():
+            return cached.read_text(encoding="utf-8")
+        try:
+            engine = connect()
+        except HostError as error:
+            raise HostError(
+                f"Only its own code can tell what {name} requires, and cudamatrix runs that in a container, never on "
+                f"this host. {error.event}",
+                remedy="Start Docker or set DOCKER_HOST, or lock on a machine that has an engine.",
+            ) from None
+        note(f"  reading the requirements of {name} in a container")
+        plan = Plan.for_metadata(matrix, replace(row, copy=row.copy if lock.projects else {}), lock)
+        try:
+            with holding_cache():
+                Builder(engine).build_stages(plan)
+        except FailedError as error:
+            raise FailedError(f"Cannot read the requirements of {name}. {error}") from None
+        text = engine.read_file(plan.last.tag, "/out/METADATA").decode(errors="replace")
+        if cached:
+            write_text(cached, text)
+        return text
+
+
+def _cache_path(row: Row, lock: Lock) -> Path:
+    """Where an archive's metadata is kept. A setup.py may choose its requirements by any part of the key."""
+    archive, torch = lock.layers["sdist"][0], lock.find("torch")
+    stack = [str(lock.python), torch and torch.version, lock.request.cuda, row.nvcc, sorted(row.env.items())]
+    key = json.dumps([archive.sha256, archive.subdirectory, archive.version, *stack])
+    return resolver_cache() / "metadata" / sha256(key.encode()).hexdigest()

@@ -1,6 +1,8 @@
 """The only module that talks to the container engine. It uses the API, so no `docker` command is needed."""
 
+import io
 import os
+import tarfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -127,6 +129,10 @@ class Engine:
         return f"{'podman' if self.is_podman else 'docker'} {self._version['Version']}"
 
     @property
+    def is_rootless(self) -> bool:
+        return "name=rootless" in (self.info.get("SecurityOptions") or ())
+
+    @property
     def uses_containerd_store(self) -> bool:
         return any("containerd.snapshotter" in value for _, value in self.info.get("DriverStatus") or ())
 
@@ -193,6 +199,12 @@ class Engine:
         """The image's file system as one tar stream."""
         with self._unstarted_container(reference) as container:
             yield from self._api.export(container, chunk_size=_CHUNK)
+
+    def read_file(self, reference: str, path: str) -> bytes:
+        with self._unstarted_container(reference) as container:
+            archive = b"".join(self._api.get_archive(container, path)[0])
+        with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+            return (tar.extractfile(tar.getmembers()[0]) or io.BytesIO()).read()
 
     def folders_among(self, reference: str, paths: Iterable[str]) -> dict[str, bool]:
         """For each of the paths that may exist in the image, return whether it is a folder. A symlink is not."""

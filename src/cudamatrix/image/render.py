@@ -1,7 +1,6 @@
 """From a row and its lock to a Dockerfile."""
 
 import json
-import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,7 +8,9 @@ import jinja2
 
 from cudamatrix.errors import InputError
 from cudamatrix.files import shipped_folder
+from cudamatrix.image import service
 from cudamatrix.image.install import MTIMES
+from cudamatrix.image.source_builds import SourceBuilds
 from cudamatrix.lock.layers import CACHED, INSTALLED
 from cudamatrix.lock.model import Lock
 from cudamatrix.matrix.model import Matrix, Row
@@ -30,9 +31,20 @@ def dockerfile_path(matrix: Matrix, row: Row) -> Path:
 
 
 def render(matrix: Matrix, row: Row, lock: Lock) -> str:
+    return with_settings(render_stages(SourceBuilds(matrix.folder, row, lock)), row)
+
+
+def with_settings(stages: str, row: Row) -> str:
+    """Add the row's entrypoint and the like. They follow every template, so that all steps run as root."""
+    lines = service.instructions(row)
+    return "\n".join([stages, *lines, ""]) if lines else stages
+
+
+def render_stages(builds: SourceBuilds) -> str:
     """A templates/ folder beside the matrix overrides ours, which it can extend as cudamatrix/Dockerfile.j2."""
+    row, lock, folder = builds.row, builds.lock, builds.folder / "templates"
     ours = jinja2.FileSystemLoader(shipped_folder() / "templates")
-    theirs = jinja2.FileSystemLoader(matrix.folder / "templates", encoding="utf-8-sig")
+    theirs = jinja2.FileSystemLoader([] if builds.metadata_only else folder, encoding="utf-8-sig")
     jinja = jinja2.Environment(
         loader=jinja2.ChoiceLoader([theirs, ours, jinja2.PrefixLoader({"cudamatrix": ours})]),
         extensions=["jinja2.ext.do"],
@@ -42,13 +54,15 @@ def render(matrix: Matrix, row: Row, lock: Lock) -> str:
     )
     jinja.filters |= {"assignments": assignments, "json": json.dumps}
     jinja.globals |= {"dates": MTIMES, "installed_layers": INSTALLED, "cached_layers": CACHED}
+    commands = [*row.run, *filter(None, [service.workdir_command(row, builds.folder, builds.kept_copies)])]
+    jinja.globals |= {"builds": builds, "commands": commands}
     try:
         template = jinja.get_template("Dockerfile.j2")
         text = template.render(image=row, lock=lock, environment=environment(row, lock), chain=Chain(["base"]))
     except jinja2.TemplateSyntaxError as error:
         raise InputError(f"{error.filename}:{error.lineno}: {error.message}") from None
     except (jinja2.TemplateError, UnicodeDecodeError, RecursionError) as error:
-        raise InputError(f"A template in {matrix.folder / 'templates'} failed: {error}") from None
+        raise InputError(f"A template in {folder} failed: {error}") from None
     return text.rstrip("\n") + "\n"
 
 
@@ -69,5 +83,4 @@ def environment(row: Row, lock: Lock) -> dict[str, str]:
 
 def assignments(variables: Mapping[str, str]) -> str:
     """Format variables as NAME="value" pairs for ENV, escaped so that nothing is expanded."""
-    quoted = {name: re.sub(r'[\\"$]', r"\\\g<0>", value) for name, value in variables.items()}
-    return " \\\n    ".join(f'{name}="{value}"' for name, value in quoted.items())
+    return " \\\n    ".join(f"{name}={service.quoted(value)}" for name, value in variables.items())

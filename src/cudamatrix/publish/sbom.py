@@ -59,7 +59,10 @@ def package_url(package: Package) -> PackageURL:
         build = filename.removesuffix(f".{kind}").rpartition("-")[2]
         details = {"build": build, "channel": package.source, "subdir": package.path.partition("/")[0], "type": kind}
         return PackageURL("conda", None, name, version, details)
-    return PackageURL("pypi", None, name, version, {"file_name": filename})
+    if package.source in ("pypi", "pytorch"):
+        return PackageURL("pypi", None, name, version, {"file_name": filename})
+    # PyPI may have another package of this name, whose advisories a scanner would then report.
+    return PackageURL("generic", None, name, version, {"checksum": f"sha256:{package.sha256}", "file_name": filename})
 
 
 def _component(package: Package, layer: str) -> Component:
@@ -75,6 +78,7 @@ def _component(package: Package, layer: str) -> Component:
         properties=[
             Property(name="cudamatrix:layer", value=layer),
             Property(name="cudamatrix:source", value=package.source),
+            *([Property(name="cudamatrix:commit", value=package.commit)] if package.commit else []),
         ],
     )
 
@@ -92,6 +96,7 @@ def _unlisted_parts(plan: Plan) -> list[str]:
     parts = {
         "the packages of the base image": plan.lock.base,
         "the files of `copy:`": plan.row.copy,
+        "the local projects": plan.lock.projects,
         "what the `run:` steps made": plan.row.run,
     }
     return [part for part, present in parts.items() if present]

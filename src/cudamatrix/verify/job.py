@@ -24,6 +24,10 @@ class Job(BaseModel):
     spec: dict[str, Any]
     environment: dict[str, str]
     allow: dict[str, str]
+    # The packages whose requirement by others the lock sets aside, by canonical name.
+    overridden: list[str] = []
+    # The source packages that `allow:` may name for the build's sake, and not the audit's.
+    built_with_cuda: list[str] = []
     own_base: bool
     tests: list[str]
     require_gpu: bool

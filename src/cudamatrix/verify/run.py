@@ -1,12 +1,15 @@
 """Start a container of the image, run the suite against it, and save the results."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
+
+from packaging.utils import canonicalize_name
 
 from cudamatrix.console import note
 from cudamatrix.errors import FailedError, InputError
@@ -17,6 +20,9 @@ from cudamatrix.image.build.inputs import probe_spec
 from cudamatrix.image.build.plan import Plan
 from cudamatrix.image.engine import Container, Engine
 from cudamatrix.image.render import environment
+from cudamatrix.image.source_builds import Source
+from cudamatrix.lock.model import Lock
+from cudamatrix.matrix.model import Row
 from cudamatrix.verify.job import JOB_VARIABLE, SUITE, Job, Results
 from cudamatrix.verify.report import Report, report_path, tests_digest
 
@@ -28,6 +34,7 @@ def verify(engine: Engine, plan: Plan, *, require_gpu: bool = False, tests: Sequ
     if absent := [path for path in paths if not path.exists()]:
         raise InputError(f"{plan.matrix.path}:{row.line}: tests: there is no file or folder {absent[0]}.")
     paths = [path.resolve() for path in paths]
+    sources: list[Source] = [*plan.lock.packages, *plan.lock.projects]
     tested = tests_digest(plan.matrix, row)
     note(f"{row.id}: verifying")
     folder = plan.matrix.make_results_folder(row)
@@ -43,6 +50,8 @@ def verify(engine: Engine, plan: Plan, *, require_gpu: bool = False, tests: Sequ
             spec=probe_spec(row, plan.lock),
             environment=environment(row, plan.lock),
             allow=dict(row.allow),
+            overridden=overridden(row, plan.lock),
+            built_with_cuda=[canonicalize_name(p.name) for p in sources if p.compiles == "cuda"],
             own_base=plan.lock.base is None,
             tests=list(map(str, paths[1:])),
             require_gpu=require_gpu,
@@ -70,6 +79,12 @@ def verify(engine: Engine, plan: Plan, *, require_gpu: bool = False, tests: Sequ
     )
     write_text(report_path(plan.matrix, row), report.model_dump_json(indent=2) + "\n")
     return report
+
+
+def overridden(row: Row, lock: Lock) -> list[str]:
+    """Return the names of the packages that `override:` names, or whose place another has taken."""
+    names = (re.split(r"[^\w.-]", text.strip())[0] for text in (*row.override, *lock.replaced))
+    return sorted(set(map(canonicalize_name, names)))
 
 
 def _run_pytest(job: Job, paths: Sequence[Path], scratch: Path) -> Results:

@@ -73,3 +73,8 @@ def test_it_says_what_is_not_in_the_image_and_what_it_does_not_list(plan):
     assert [part["name"] for part in bom["components"] if part["type"] != "library"] == ["debian:12"]
     gaps = [p["value"] for p in bom["metadata"]["component"]["properties"] if p["name"] == "cudamatrix:not-listed"]
     assert gaps == ["the packages of the base image", "what the `run:` steps made"]
+
+
+@pytest.mark.parametrize("source", ["git", "url", "file", "our-index"])
+def test_a_package_from_elsewhere_does_not_claim_to_be_pypis(source):
+    assert package_url(Package(source=source, name="a", version="1", path="a-1.tar", sha256="0" * 64)).type == "generic"

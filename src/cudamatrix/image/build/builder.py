@@ -70,18 +70,22 @@ class Builder:
             note(f"{plan.row.id}: up to date")
             return built
         note(f"{plan.row.id}: building")
-        require_amd64(self.engine)
         with holding_cache():
             return self._build(plan, tag)
 
-    def _build(self, plan: Plan, tag: str) -> Built:
+    def build_stages(self, plan: Plan) -> None:
+        """Build the stages that the engine lacks, and tag no image."""
         if stages := self._missing_stages(plan.last):
+            require_amd64(self.engine)
             require_space(self.engine, stages)
-            fetch(plan.lock, packages_of(stages))
+            fetch(plan.lock, packages_of(stages), plan.row.dependencies, plan.matrix.folder)
             if plan.lock.base and self.engine.inspect(plan.lock.base) is None:
                 note(f"  pulling {plan.lock.base}")
                 self.engine.pull(plan.lock.base)
             self._build_stages(stages, plan.matrix.make_results_folder(plan.row) / "build.log")
+
+    def _build(self, plan: Plan, tag: str) -> Built:
+        self.build_stages(plan)
         replaced = self.engine.inspect(tag)
         load_with_config(self.engine, plan, tag)
         self._remove_if_untagged(replaced if INPUTS_LABEL in labels_of(replaced) else None)
@@ -158,7 +162,7 @@ class Builder:
             details = filter(
                 None, [log.excerpt(), without_run_wrapper(str(error)), log.advice(), f"The full log is {log.path}"]
             )
-            raise FailedError("\n".join([f"The stage `{stage.name}` failed.", *details])) from None
+            raise FailedError("\n".join([f"The stage `{stage.name}` failed.", *details]), log.findings()) from None
         if submitted is not stage:
             link(self.engine, stage, submitted, lambda: start_after(stage.needs))
         self._fresh.add(stage.tag)

@@ -10,6 +10,7 @@ from typing import IO, Any
 
 from cudamatrix.errors import FailedError
 from cudamatrix.files import cache_folder
+from cudamatrix.image import service
 from cudamatrix.image.build.plan import INPUTS_LABEL, LAYERS_LABEL, Plan
 from cudamatrix.image.engine import Engine
 from cudamatrix.image.install import EPOCH
@@ -71,7 +72,9 @@ def require_image(engine: Engine, tag: str) -> dict[str, Any]:
 def load_with_config(engine: Engine, plan: Plan, tag: str) -> None:
     """Give the layers of the plan's last stage a canonical config, and tag the result."""
     inspected = require_image(engine, plan.last.tag)
-    config = canonical_config(inspected, plan.labels, plan.last.variables)
+    settings, below = service.settings(plan.row), inspected["Config"]
+    settings["ExposedPorts"] = (below.get("ExposedPorts") or {}) | settings.get("ExposedPorts", {})
+    config = canonical_config(inspected | {"Config": below | settings}, plan.labels, plan.last.variables)
     with tempfile.TemporaryFile(dir=cache_folder()) as archive:
         if engine.loads_known_layers_by_name:
             tarfile.open(fileobj=archive, mode="w").close()

@@ -30,7 +30,7 @@ def export_context(plan: Plan, folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or (any(folder.iterdir()) and not (folder / _MARKER).exists())):
         raise InputError(f"{folder} holds other files. Name a new or empty folder.")
     with holding_cache():
-        fetch(plan.lock, packages_of(plan.stages))
+        fetch(plan.lock, packages_of(plan.stages), plan.row.dependencies, plan.matrix.folder)
         write_text(folder / _MARKER, plan.lock.to_text())
         (folder / "Dockerfile").unlink(missing_ok=True)
         for name, source in files_of(plan.stages).items():

@@ -11,6 +11,7 @@ from cudamatrix.image.install import EPOCH, PREFIX
 from cudamatrix.image.install.archive import LayerArchive, Sink
 from cudamatrix.image.install.copies import CopyLayer
 from cudamatrix.image.install.layers import ModulesLayer, PackageLayer
+from cudamatrix.image.source_builds import SourceBuilds
 from cudamatrix.lock.model import Lock
 from cudamatrix.lock.sources.package import Package
 from cudamatrix.matrix.model import Matrix, Row
@@ -19,6 +20,7 @@ from cudamatrix.rules.facts.gpus import architectures
 from cudamatrix.rules.facts.packages import package_facts
 
 PROBE_HOME = "/opt/cudamatrix"
+_SOURCE_STEPS = ("source.py", "backend.py", "gpu_code.py", "caches.py")
 _PROBE_LAUNCHER = f'#!/bin/sh\nexec {PREFIX}/bin/python -B {PROBE_HOME}/probe "$@"\n'
 
 
@@ -69,14 +71,28 @@ def write_input(source: Input, sink: Sink) -> None:
         archive.close()
 
 
-def inputs_of(matrix: Matrix, row: Row, lock: Lock) -> dict[str, Input]:
+def inputs_of(matrix: Matrix, builds: SourceBuilds) -> dict[str, Input]:
+    row, lock = builds.row, builds.lock
     inputs: dict[str, Input] = {f"{name}.tar": PackageLayer.of(lock, name) for name in lock.layers}
     inputs |= {f"steps/{name}": _source(f"image/steps/{name}") for name in ("dpkg.sh", "sdist.sh")}
     inputs["steps.tar"] = FixedFiles({f"{PROBE_HOME}/caches.py": _source("image/steps/caches.py")})
     if "torch" in lock.layers:
         inputs["torch-modules.tar"] = ModulesLayer.of(lock, "torch")
     inputs["probe.tar"] = _probe_files(row, lock)
-    inputs["copy.tar"] = CopyLayer(matrix.folder, row.copy)
+    with_logins = row.dependencies.files_with_logins | {matrix.path.resolve()}
+    for name, copies in (("copy.tar", builds.kept_copies), ("local.tar", builds.copies(editable=False))):
+        inputs[name] = CopyLayer(matrix.folder, copies, with_logins, has_projects=bool(lock.projects))
+    return inputs | _source_build_inputs(builds)
+
+
+def _source_build_inputs(builds: SourceBuilds) -> dict[str, Input]:
+    lock = builds.lock
+    inputs: dict[str, Input] = {"build-compilers.tar": PackageLayer.of(lock, "build", builds.compilers)}
+    for name, sources in (("sdist", builds.archives), ("local", lock.projects)):
+        if sources:
+            steps = {f"/build/steps/{step}": _source(f"image/steps/{step}") for step in _SOURCE_STEPS}
+            inputs[f"{name}-jobs.tar"] = FixedFiles(steps | {"/build/jobs.json": builds.jobs(*sources)})
+            inputs[f"{name}-tools.tar"] = PackageLayer.of(lock, "build", builds.tools_of(*sources))
     return inputs
 
 

@@ -5,6 +5,8 @@ from collections import deque
 from threading import Lock
 from typing import TextIO
 
+from cudamatrix.findings import Finding
+
 _ERROR_LINE = re.compile(r"\berror\b|\bfatal\b|undefined reference|not found", re.IGNORECASE)
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 _WIDTH = 300
@@ -62,6 +64,11 @@ class StageLog:
     def advice(self) -> str:
         excerpt = self.excerpt()
         return "\n".join(text for pattern, text in _ADVICE.items() if re.search(pattern, excerpt))
+
+    def findings(self) -> list[Finding]:
+        """Return the finding that image/steps/gpu_code.py printed, if it did."""
+        found = re.search(r"error: (.*) \[cpu-only-build\]\n(.*)\n(.*\n.*)", "\n".join(self._tail))
+        return [Finding("cpu-only-build", "error", f"{found[1]}.", found[2], found[3])] if found else []
 
     def _keep(self, line: str) -> None:
         if re.match(r"Step \d+/\d+ :", line):

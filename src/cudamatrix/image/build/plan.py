@@ -1,12 +1,15 @@
 """The plan of a build: an image's row, lock, Dockerfile and stages, and the digest of its inputs."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 
+from cudamatrix.errors import InputError
+from cudamatrix.image import service
 from cudamatrix.image.build.inputs import Input, inputs_of
 from cudamatrix.image.build.stages import Stage, split_stages
-from cudamatrix.image.render import render
+from cudamatrix.image.render import render_stages, with_settings
+from cudamatrix.image.source_builds import SourceBuilds
 from cudamatrix.lock.model import Lock
 from cudamatrix.lock.sources.package import Package
 from cudamatrix.matrix.model import Matrix, Row
@@ -25,13 +28,32 @@ class Plan:
 
     @classmethod
     def of(cls, matrix: Matrix, row: Row, lock: Lock) -> "Plan":
-        dockerfile = render(matrix, row, lock)
-        return cls(matrix, row, lock, dockerfile, split_stages(dockerfile, inputs_of(matrix, row, lock)))
+        plan = cls._of(matrix, SourceBuilds(matrix.folder, row, lock))
+        if lock.projects and "local-jobs.tar" not in files_of(plan.stages):
+            raise InputError(
+                f"The template in {matrix.folder / 'templates'} leaves out the steps that install "
+                f"{lock.projects[0].name}. Extend cudamatrix/Dockerfile.j2, and call super() in the block `project`."
+            )
+        return plan
+
+    @classmethod
+    def for_metadata(cls, matrix: Matrix, row: Row, lock: Lock) -> "Plan":
+        """Plan the stages up to the one that writes /out/METADATA for the lock's one archive or project."""
+        plan = cls._of(matrix, SourceBuilds(matrix.folder, row, lock, metadata_only=True))
+        name = "local-build" if lock.projects else "sdist-build"
+        return replace(plan, last=next(stage for stage in plan.stages if stage.name == name))
+
+    @classmethod
+    def _of(cls, matrix: Matrix, builds: SourceBuilds) -> "Plan":
+        stages = render_stages(builds)
+        last = split_stages(stages, inputs_of(matrix, builds))
+        return cls(matrix, builds.row, builds.lock, with_settings(stages, builds.row), last)
 
     @property
     def inputs(self) -> str:
         """The digest of the locked files, the Dockerfile, the probe, the installer's version and the copied files."""
         inputs = [self.last.key, self.last.variables, self._description()]
+        inputs += filter(None, [service.settings(self.row)])
         return "sha256:" + sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
 
     @property
@@ -59,6 +81,7 @@ class Plan:
         return {
             "org.opencontainers.image.title": row.id,
             "org.opencontainers.image.description": f"{contents} for {arch}",
+            **row.labels,
             "io.cudamatrix.version": "1",
             "io.cudamatrix.id": row.id,
             "io.cudamatrix.cuda": str(row.stack.cuda),

@@ -1,10 +1,11 @@
-"""The archive of the user's own files, from a row's `copy:`."""
+"""The archive of the user's own files, from a row's `copy:` and its local projects."""
 
+import codecs
 import os
 import re
 import stat
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from hashlib import sha256
 from pathlib import Path, PurePosixPath
@@ -16,9 +17,12 @@ from cudamatrix.errors import FailedError, InputError
 from cudamatrix.image.install import MTIMES
 from cudamatrix.image.install.archive import LayerArchive
 from cudamatrix.image.install.debian import merged_usr
+from cudamatrix.logins import without_secrets
 
 # These differ from checkout to checkout, or from run to run, and would make every build a new image.
 _ALWAYS_IGNORED = ["**/.git", "**/.nox", "**/.cudamatrix", "**/__pycache__"]
+# What working on a project leaves in its folder.
+_IGNORED_IN_PROJECTS = ["**/.venv", "**/.tox", "**/*.egg-info", "**/.mypy_cache", "**/.pytest_cache", "**/.ruff_cache"]
 # A file goes into these, as with cp, even without the closing slash. An archive would replace the folder by the file.
 _KNOWN_FOLDER = re.compile(
     r"/(home|media|mnt|opt|root|run|srv|tmp|var(/(cache|lib|log|opt|tmp))?|etc/([\w.-]+\.d|apt|default|ssl(/certs)?))"
@@ -30,8 +34,12 @@ _KNOWN_FOLDER = re.compile(
 
 @dataclass(frozen=True)
 class CopyLayer:
+    """`folder` is the matrix's. The files in `with_logins` are copied without the logins in their URLs."""
+
     folder: Path
     copy: Mapping[str, str]
+    with_logins: frozenset[Path] = frozenset()
+    has_projects: bool = False
     packages: tuple[()] = ()
     mtime: int = MTIMES["copy"]
 
@@ -43,7 +51,7 @@ class CopyLayer:
 
     def write(self, archive: LayerArchive) -> None:
         self._write(archive)
-        if CopyLayer(self.folder, self.copy).digest != self.digest:
+        if replace(self).digest != self.digest:
             raise FailedError("Files under `copy:` changed during the build. Build again.")
 
     def _write(self, archive: LayerArchive) -> None:
@@ -52,7 +60,7 @@ class CopyLayer:
         for source, destination in self.copy.items():
             try:
                 for file, path in self._files(source, destination, folders):
-                    _add(file, merged_usr(path), archive)
+                    _add(file, merged_usr(path), archive, has_logins=file in self.with_logins)
             except OSError as error:
                 hint = " It takes no patterns: name the folder, and leave files out in .dockerignore." * ("*" in source)
                 raise InputError(f"copy: cannot read {error.filename}: {error.strerror}.{hint}") from None
@@ -67,13 +75,18 @@ class CopyLayer:
         folder = self.folder.resolve()
         # As for docker build, the .dockerignore beside the matrix counts; so does one in the copied folder.
         patterns = [*_ALWAYS_IGNORED, *_ignored(root)]
-        if root == folder:
-            patterns.append("images/cu[0-9]*-sm[0-9]*")  # Our own files, which change with other rows.
+        images = (folder / "images").relative_to(root).as_posix() if folder.is_relative_to(root) else None
+        if root == folder or (images and self.has_projects):
+            patterns.append(f"{images}/cu[0-9]*-sm[0-9]*")  # Our own files, which change with other rows.
+        if self.has_projects:
+            patterns += [*_IGNORED_IN_PROJECTS, *(file.parent.name for file in root.glob("*/pyvenv.cfg"))]
         names = exclude_paths(str(root), patterns, dockerfile="\0")
         if root != folder and root.is_relative_to(folder) and (outer := _ignored(folder)):
             inner = root.relative_to(folder).as_posix()
             kept = exclude_paths(str(folder), [*_ALWAYS_IGNORED, *outer], dockerfile="\0")
             names = {name for name in names if f"{inner}/{name}" in kept}
+        if self.has_projects and not any(name.startswith(f"{images}/") for name in names):
+            names -= {images}  # setuptools would take the empty folder for a second package.
         for name in sorted(names - {".dockerignore"}, key=os.fsencode):
             yield root / name, f"{destination.rstrip('/')}/{name}"
 
@@ -84,12 +97,21 @@ def _ignored(folder: Path) -> list[str]:
     return [line.strip() for line in lines if line.strip() and not line.startswith("#")]
 
 
-def _add(file: Path, path: str, archive: LayerArchive) -> None:
+def _without_logins(data: bytes) -> bytes:
+    # PowerShell's `pip freeze >` writes UTF-16.
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return without_secrets(data.decode("utf-16", "replace")).encode("utf-16")
+    return without_secrets(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+
+
+def _add(file: Path, path: str, archive: LayerArchive, *, has_logins: bool) -> None:
     status = file.lstat()
     if stat.S_ISLNK(status.st_mode):
         archive.add_link(path, os.readlink(file))
     elif stat.S_ISDIR(status.st_mode):
         archive.add_folder(path)
+    elif has_logins:
+        archive.add_bytes(path, _without_logins(file.read_bytes()), executable=bool(status.st_mode & stat.S_IXUSR))
     elif stat.S_ISREG(status.st_mode):
         with file.open("rb") as stream:
             archive.add_file(path, stream, status.st_size, executable=bool(status.st_mode & stat.S_IXUSR))

@@ -31,8 +31,8 @@ class PackageLayer:
     gcc: str | None = None
 
     @classmethod
-    def of(cls, lock: Lock, name: LayerName) -> "PackageLayer":
-        packages = lock.layers[name]
+    def of(cls, lock: Lock, name: LayerName, only: tuple[Package, ...] | None = None) -> "PackageLayer":
+        packages = lock.layers[name] if only is None else only
         compilers = [p.name for p in lock.layers.get("compiler", ()) if p.name.startswith("g++-")]
         return cls(
             name,

@@ -1,8 +1,10 @@
 """Static checks, which need no GPU: audit the image's binaries from outside the container."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import pytest
+from packaging.utils import canonicalize_name
 
 from cudamatrix.findings import Finding, has_error
 from cudamatrix.image.engine import connect
@@ -18,7 +20,9 @@ Conclude = Callable[[str, Sequence[Finding]], None]
 def audit(image: Job) -> Audit:
     # Every driver rule is a minimum version, so it is enough to check the image's lowest driver.
     driver = Version.parse(image.spec["driver"]) if image.spec.get("driver") else None
-    return audit_image(connect(), image.reference, image.spec["arch"], driver, image.allow)
+    found = audit_image(connect(), image.reference, image.spec["arch"], driver, image.allow)
+    unused = (name for name in found.unused_allow if canonicalize_name(name) not in image.built_with_cuda)
+    return replace(found, unused_allow=tuple(unused))
 
 
 @pytest.fixture

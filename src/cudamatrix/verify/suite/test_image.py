@@ -1,9 +1,11 @@
 """Checks for image defects that go unnoticed without a GPU, but break on a real GPU host."""
 
 import json
+import re
 from typing import Any
 
 import pytest
+from packaging.utils import canonicalize_name
 
 from cudamatrix.verify.job import Job
 
@@ -38,10 +40,17 @@ def test_no_driver_inside(host: Any) -> None:
     assert not inside, "a libcuda in the image fails on hosts that it does not match"
 
 
-def test_python_packages_agree(host: Any) -> None:
+def _is_about(line: str, names: list[str]) -> bool:
+    """Whether a line of `pip check` says that one of these packages is missing, or has another version."""
+    match = re.match(r"\S+ \S+ (?:has requirement|requires) ([\w.-]+)", line)
+    return match is not None and canonicalize_name(match[1]) in names
+
+
+def test_python_packages_agree(host: Any, image: Job) -> None:
     result = host.run("python -m pip check")
     # Some of NVIDIA's wheels name another platform inside than in their file name.
     problems = [line for line in result.stdout.splitlines() if not line.endswith("is not supported on this platform")]
+    problems = [line for line in problems if not _is_about(line, image.overridden)]
     assert result.stdout, result.stderr
     assert problems in ([], ["No broken requirements found."]), "\n".join(problems)
 

@@ -1,0 +1,43 @@
+import os
+import shlex
+import shutil
+import signal
+from pathlib import Path
+
+import click
+
+from cudamatrix.cli.common import json_option, matrix_option, one, show
+from cudamatrix.errors import HostError
+from cudamatrix.matrix.load import load_matrix
+from cudamatrix.publish.launch import command_for
+from cudamatrix.publish.run_lines import RUNTIMES
+
+
+@click.command("run")
+@click.argument("image_id", metavar="ID")
+@click.argument("words", nargs=-1, metavar="[-- CMD...]")
+@click.option("--runtime", type=click.Choice(RUNTIMES), help="Default: the first of these that is installed.")
+@click.option("--print", "only_print", is_flag=True, help="Print the runtime's command instead of running it.")
+@matrix_option
+@json_option
+def command(
+    image_id: str,
+    words: tuple[str, ...],
+    runtime: str | None,
+    only_print: bool,
+    matrix_path: Path | None,
+    as_json: bool,
+) -> None:
+    """Run CMD in a built image, with the GPUs, your user id and this folder. Without CMD: its service, or a shell."""
+    matrix = load_matrix(matrix_path)
+    line = command_for(matrix, one(matrix, image_id), runtime, list(words), only_print=only_print)
+    if only_print:
+        show(as_json, {"command": line}, shlex.join(line))
+        return
+    program = shutil.which(line[0])
+    if program is None:
+        raise HostError(f"`{line[0]}` is not installed.", remedy="Install it, or name another with --runtime.")
+    # The runtime takes this process's place, so signals and the exit status need no forwarding. It would inherit
+    # that Python ignores SIGPIPE.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    os.execv(program, line)

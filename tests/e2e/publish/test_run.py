@@ -1,0 +1,78 @@
+"""`run`, and service images, in a real engine."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from urllib.request import ProxyHandler, build_opener
+
+import pytest
+
+from support import cli, cli_process, require_tool
+
+TEXT = 'a "b" $HOME \\ `c` é {{ d }}'
+
+
+def test_a_command_gets_the_folder_stdin_and_the_exit_status(small, tmp_path):
+    require_tool("docker")
+    (folder := tmp_path / 'a,b: "c" é').mkdir()
+    arguments = ["run", small.id, "--matrix", small.folder / "matrix.yaml", "--", "sh", "-c", "cat >in; id -u; exit 7"]
+    assert cli_process(*arguments, cwd=folder, stdin=b"text", status=7).out == f"{os.getuid()}\n"
+    assert (folder / "in").read_text() == "text"
+
+
+def test_an_unbuilt_image_gives_the_build_command(project):
+    project.write()
+    assert f"`cudamatrix build {project.id}`" in project.cli("run", project.id, status=1).err
+
+
+@pytest.mark.slow
+def test_a_service_image(engine, project, tmp_path):
+    docker = require_tool("docker")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    row = {
+        "run": ["id -u >/who"],
+        "entrypoint": ["python", "-u", "-m", "http.server"],
+        "workdir": f"/srv/{TEXT}",
+        "user": "1000",
+        "ports": [port],
+        "labels": {"text": TEXT},
+    }
+    project.build(**row)
+    config = engine.inspect(project.tag)["Config"]
+    assert (config["Cmd"], config["User"], config["Labels"]["text"]) == (None, "1000", TEXT)
+    assert project.run("cat /who; pwd") == f"0\n/srv/{TEXT}\n"
+    assert " s\n" not in project.build(**row | {"cmd": [str(port), "--directory", "/"], "user": "1001"}).err
+    project.cli("verify", project.id, status=0)
+
+    command = [sys.executable, "-m", "cudamatrix", "run", project.id]
+    with subprocess.Popen(command, cwd=project.folder, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as service:
+        try:
+            assert b"Serving" in service.stdout.readline()
+            if engine.storage_folder() and "DOCKER_HOST" not in os.environ:
+                assert build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}/who", timeout=20).read() == b"0\n"
+        finally:
+            service.send_signal(signal.SIGTERM)
+        assert service.wait(60) == 128 + signal.SIGTERM
+    running = subprocess.run([docker, "ps", "-q", "--filter", f"publish={port}"], capture_output=True, check=True)
+    assert running.stdout == b""
+
+
+@pytest.mark.slow
+def test_plain_docker_gives_the_same_settings(engine, made_images, small, project):
+    docker, tag = require_tool("docker"), f"cudamatrix-tests:{project.variant}"
+    project.build(entrypoint=["echo", f"{TEXT}\n😀"], workdir="/tmp", user="7:8", ports=["53/udp"], labels={"a": TEXT})
+    cli("render", project.id, cwd=project.folder, status=0)
+    settings = (project.folder / "images" / project.id / "Dockerfile").read_text().rpartition("\n\n")[2]
+    dockerfile = f"FROM {small.tag}\n{settings}"
+    done = subprocess.run([docker, "build", "-t", tag, "-"], input=dockerfile, capture_output=True, text=True)
+    made_images.add_build(tag, done.stdout)
+    assert done.returncode == 0, done.stdout + done.stderr
+    theirs, ours = engine.inspect(tag)["Config"], engine.inspect(project.tag)["Config"]
+    engine.remove(tag)
+    for name in ("Entrypoint", "Cmd", "WorkingDir", "User", "ExposedPorts"):
+        assert json.dumps(theirs.get(name) or None) == json.dumps(ours.get(name) or None), name
+    assert theirs["Labels"]["a"] == TEXT
