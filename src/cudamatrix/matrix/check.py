@@ -10,6 +10,7 @@ from packaging.utils import canonicalize_name
 from cudamatrix.errors import FailedError
 from cudamatrix.findings import Finding, has_error
 from cudamatrix.matrix.model import Matrix, Row
+from cudamatrix.matrix.project.markers import applies
 from cudamatrix.rules.facts.packages import package_facts
 from cudamatrix.rules.nearest import nearest_working
 from cudamatrix.rules.packages import judge_packages
@@ -61,20 +62,19 @@ def _judge_row(row: Row) -> Iterator[Finding]:
         remedy = "No CUDA image can serve it. Start from its maker's own images."
         yield Finding("unsupported-device", "error", f"{device.name} {device.reason}.", remedy=remedy)
 
-    requirements = [Requirement(text) for text in (*row.pip, *row.sdist)]
+    yield from row.dependencies.findings
+    requirements = _requirements_in_force(row)
     packages: dict[str, str | None] = {re.split("[ =<>!~]", spec)[0]: None for spec in row.conda}
     for requirement in requirements:
         exact = [s.version for s in requirement.specifier if s.operator == "==" and "*" not in s.version]
-        packages[canonicalize_name(requirement.name)] = exact[0] if exact else None
+        name = canonicalize_name(requirement.name)
+        packages[name] = exact[0] if exact else packages.get(name)
     yield from judge_packages(row.stack, packages)
 
     torch = row.stack.torch
     for requirement in requirements:
         name = canonicalize_name(requirement.name)
-        if name == "torch" and torch is None:
-            message = "`pip:` asks for torch, which would bring a CUDA of its own choice."
-            yield Finding("version-conflict", "error", message, remedy="Give the version under `torch:`.")
-        elif name == "numpy" and torch and torch.series < Version.parse("2.3") and _needs_numpy_2(requirement):
+        if name == "numpy" and torch and torch.series < Version.parse("2.3") and _needs_numpy_2(requirement):
             message = f"torch {torch} was built against NumPy 1, and cannot use {requirement}."
             yield Finding("numpy-abi", "error", message, remedy="Use numpy<2, or torch 2.3 or newer.")
 
@@ -84,6 +84,17 @@ def _judge_row(row: Row) -> Iterator[Finding]:
     if row.base and (row.apt or row.security):
         message = f"`apt:` and `security:` lock Debian 12 packages, which may not fit {row.base}."
         yield Finding("version-conflict", "error", message, remedy="Put them into the base image, or use `conda:`.")
+
+
+def _requirements_in_force(row: Row) -> list[Requirement]:
+    """The row's requirements whose markers hold, with each override in the place of the lines that it replaces."""
+    asked = [r for r in map(Requirement, (*row.pip, *row.sdist)) if applies(r, row.python)]
+    overrides = [Requirement(text) for text in row.override]
+    names, replaced = ({canonicalize_name(r.name) for r in group} for group in (asked, overrides))
+    return [
+        *(r for r in asked if canonicalize_name(r.name) not in replaced),
+        *(r for r in overrides if canonicalize_name(r.name) in names and applies(r, row.python)),
+    ]
 
 
 def _needs_numpy_2(requirement: Requirement) -> bool:

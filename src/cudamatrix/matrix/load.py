@@ -1,7 +1,6 @@
 """Find, read and validate a matrix, and expand its rows to images."""
 
-import re
-from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -11,12 +10,11 @@ from cudamatrix.console import note
 from cudamatrix.errors import InputError, did_you_mean
 from cudamatrix.files import shipped_folder
 from cudamatrix.matrix.document import MAX_BYTES, Node, parse_document
+from cudamatrix.matrix.expand import Document, expand_entry
 from cudamatrix.matrix.model import Matrix, Row
-from cudamatrix.matrix.project.model import Dependencies, PackageIndex
-from cudamatrix.matrix.requirements import expand_requirements
+from cudamatrix.matrix.project.files import has_login
+from cudamatrix.matrix.project.indexes import named_indexes
 from cudamatrix.matrix.schema import MatrixFile, RowEntry, keys_of
-from cudamatrix.rules.stack import Stack
-from cudamatrix.rules.versions import Version
 
 MAX_IMAGES = 10_000
 _MAX_ERRORS = 50
@@ -65,18 +63,20 @@ def parse_matrix(data: bytes, path: Path) -> Matrix:
 
     images: dict[str, Row] = {}
     errors = []
-    indexes = tuple(
-        PackageIndex(name, url, url.endswith(".html"))
-        if "://" in url
-        else PackageIndex(name, str((path.parent / url).resolve()), True)
-        for name, url in document.indexes.items()
-    )
+    indexes = named_indexes(document.indexes, path.parent)
+    shared = Document(path, root, indexes, has_login(data.decode(errors="replace").replace("\0", "")))
     for index, written in enumerate(document.images):
         row, line = _with_defaults(written, document.defaults), root.line_of(("images", index))
-        errors += [f"{path}:{line}: the row needs `{key}`." for key in ("cuda", "arch") if not getattr(row, key)]
-        for count, image in enumerate(
-            _expand(row, _lists_torch(root, index), path, line, indexes), len(images) + len(errors)
-        ):
+        if not row.arch:
+            errors.append(f"{path}:{line}: the row needs `arch`.")
+        try:
+            rows = list(islice(expand_entry(shared, index, row), MAX_IMAGES + 1))
+        except InputError as error:
+            errors += [str(error)] * (str(error) not in errors)
+            if len(errors) > _MAX_ERRORS:
+                break
+            continue
+        for count, image in enumerate(rows, len(images) + len(errors)):
             if count >= MAX_IMAGES:
                 raise InputError(f"{path}:{line}: the matrix has more than the limit of {MAX_IMAGES:,} images.")
             if len(image.id) > 100:
@@ -119,59 +119,3 @@ def _with_defaults(row: RowEntry, defaults: RowEntry | None) -> RowEntry:
     # An empty map unsets, as an empty list does.
     merged = {name: getattr(defaults, name) | value for name, value in own.items() if isinstance(value, dict) and value}
     return defaults.model_copy(update=own | merged)
-
-
-def _lists_torch(root: Node, index: int) -> bool:
-    """Whether `torch:` is written as a list. A list of one shows in the id too, so adding to it renames nothing."""
-    torch = root.find(("images", index, "torch")) or root.find(("defaults", "torch"))
-    return torch is not None and isinstance(torch.value, list)
-
-
-def _expand(
-    row: RowEntry, lists_torch: bool, path: Path, line: int, indexes: tuple[PackageIndex, ...]
-) -> Iterator[Row]:
-    if row.cuda is None:
-        return
-    pip = expand_requirements(row.pip, path.parent, f"{path}:{line}")
-    drivers = tuple(sorted(set(row.driver)))
-    torches: list[Version | None] = [*row.torch] or [None]
-    for torch in torches:
-        for devices in row.arch:
-            arch = tuple(sorted({device.sm for device in devices if device.sm}))
-            others = tuple(device for device in devices if not device.sm)
-            words = [
-                f"cu{row.cuda.parts[0]}{row.cuda.parts[1]}",
-                *(f"sm{sm}" for sm in arch),
-                *(word for device in others for word in re.findall("[a-z0-9]+", device.name.lower())),
-                f"torch{torch}" if torch and lists_torch else None,
-                row.variant,
-            ]
-            yield Row(
-                id="-".join(filter(None, words)),
-                stack=Stack(row.cuda, arch, torch, row.python, drivers),
-                line=line,
-                other_devices=others,
-                libraries=tuple(row.libraries) if "libraries" in row.model_fields_set else None,
-                nvcc=row.nvcc,
-                pip=pip,
-                sdist=tuple(row.sdist),
-                conda=tuple(row.conda),
-                apt=tuple(row.apt),
-                security=row.security,
-                base=row.base,
-                env=row.env,
-                copy=row.copy_,
-                run=tuple(row.run),
-                imports=tuple(row.imports),
-                tests=tuple(row.tests) if "tests" in row.model_fields_set else None,
-                allow=row.allow,
-                dependencies=Dependencies(indexes=indexes),
-                as_of=row.as_of,
-                override=tuple(row.override),
-                entrypoint=None if row.entrypoint is None else tuple(row.entrypoint),
-                cmd=None if row.cmd is None else tuple(row.cmd),
-                workdir=row.workdir,
-                user=row.user,
-                ports=tuple(dict.fromkeys(row.ports)),
-                labels=row.labels,
-            )

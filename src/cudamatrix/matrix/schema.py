@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from cudamatrix.matrix import values
+from cudamatrix.matrix.project.entries import parse_entry, parse_target
 from cudamatrix.rules.facts.gpus import Device
 from cudamatrix.rules.facts.packages import package_facts
 from cudamatrix.rules.versions import Version
@@ -43,6 +44,16 @@ def _as_list(value: object) -> object:
 
 def _as_words(value: object) -> object:
     return values.words(value) if isinstance(value, str) else value
+
+
+def _pip_entry(text: str) -> str:
+    parse_entry(text)
+    return text
+
+
+def _sdist_entry(text: str) -> str:
+    parse_target(text)
+    return text
 
 
 def _library(text: str) -> str:
@@ -130,10 +141,10 @@ class RowEntry(_Section):
     override: Annotated[list[Annotated[str, _text(values.requirement)]], *_Several] = Field(
         [], description="Requirements that replace what the project or any package asks for."
     )
-    pip: Annotated[list[Annotated[str, _text(values.requirement_or_file)]], *_Several] = Field(
-        [], description="Wheels, as requirements or as -r requirements.txt."
+    pip: Annotated[list[Annotated[str, _text(_pip_entry)]], *_Several] = Field(
+        [], description="Lines as in a requirements file: numpy<2, -r requirements.txt, -e ., a URL."
     )
-    sdist: Annotated[list[Annotated[str, _text(values.requirement)]], *_Several] = Field(
+    sdist: Annotated[list[Annotated[str, _text(_sdist_entry)]], *_Several] = Field(
         [], description="Packages to build from their source archives, in the image and offline."
     )
     conda: Annotated[list[Annotated[str, _text(values.conda_spec)]], *_Several] = Field(

@@ -5,10 +5,11 @@ import shlex
 from datetime import date
 from posixpath import normpath
 
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from cudamatrix.logins import without_secrets
+from cudamatrix.matrix.project.markers import applies
 from cudamatrix.rules.facts.gpus import Device, parse_device
 from cudamatrix.rules.versions import Version
 
@@ -66,21 +67,21 @@ def variant(text: str) -> str:
 
 def requirement(text: str) -> str:
     if re.match(r"\s*[<>=!~]", text):
-        raise ValueError(f'{text[:60]!r} has no package name. Inside [ ], quote what has a comma: "numpy>=1.20,<2".')
+        raise ValueError(f'{quoted(text)} has no package name. Inside [ ], quote what has a comma: "numpy>=1.20,<2".')
     try:
         parsed = Requirement(text)
-    except InvalidRequirement:
-        raise ValueError(f"{text[:60]!r} is not a requirement such as numpy<2. `copy:` takes local projects.") from None
+        # A marker can be well-formed and still compare what cannot be compared.
+        applies(parsed, Version.parse("3.11"))
+    except (ValueError, KeyError, RecursionError):
+        hint = " pip pins with ==." if re.fullmatch(r"[\w.-]+ ?= ?\d[\w.=*]*", text) else ""
+        raise ValueError(f"{quoted(text)} is not a requirement such as numpy<2.{hint}") from None
     if parsed.url:
-        raise ValueError(f"{parsed.name} is given by URL, which a lock cannot hold. Use an index, or `copy:`.")
+        raise ValueError(f"only a name with versions can stand here. List the URL of {parsed.name} under `pip:`.")
     return str(parsed)
 
 
-def requirement_or_file(text: str) -> str:
-    if re.fullmatch(r"(?!-)[\w./-]{0,200}(requirements|/)[\w.-]{0,200}\.(txt|in)", text.strip()):
-        raise ValueError(f"for the packages in a file, write -r {text.strip()[:60]}")
-    included = re.fullmatch(r"(?:-r\s*|--requirement[\s=]+)(.+)", text.strip())
-    return f"-r {included[1]}" if included else requirement(text)
+def package_name(text: str) -> str:
+    return canonicalize_name(_match(r"[a-z0-9](?:[\w.-]*[a-z0-9])?", text, "the name of a package")[0])
 
 
 def conda_spec(text: str) -> str:

@@ -98,7 +98,7 @@ BOMB = "a0: &a0 [x, x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" f
         (CLEAN.replace("61", "GT 730"), "several chips"),
         (CLEAN.replace("61", "63"), "no GPU is sm_63"),
         (CLEAN.replace("61", "61, 86"), r"\[61, 86\]"),
-        (CLEAN + "    pip: [--index-url=x]\n", "not a requirement"),
+        (CLEAN + "    pip: [--indx-url=x]\n", "Did you mean --index-url"),
         (CLEAN + "    pip: [requirements.txt]\n", "write -r requirements.txt"),
         (CLEAN + "    pip: [numpy>=1.20,<2]\n", "quote what has a comma"),
         (CLEAN + "    env: {PATH: '/opt/x:${PATH}'}\n", r":6: env: \$PATH would not be expanded"),
@@ -132,8 +132,8 @@ def test_requirements_files(tmp_path):
     (tmp_path / "b.txt").write_text("idna  # why\n-r a.txt\n")
     path = write_matrix(tmp_path, "{cuda: 12.6, arch: 61, pip: [-r a.txt, tqdm]}")
     assert load_matrix(path).rows[0].pip == ("six==1.16.0", "idna", "tqdm")
-    (tmp_path / "b.txt").write_text("idna\n-e .\n")
-    with pytest.raises(InputError, match=r"b\.txt:2: the option -e"):
+    (tmp_path / "b.txt").write_text("idna\n-x\n")
+    with pytest.raises(InputError, match=r"b\.txt:2: '-x' is not an option"):
         load_matrix(path)
 
 

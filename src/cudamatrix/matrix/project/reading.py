@@ -1,0 +1,131 @@
+"""Read all the files of a row, each with the reader for its format."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+from cudamatrix.matrix.project.declared import Declared, LinkUse
+from cudamatrix.matrix.project.files import Files, bad_input
+from cudamatrix.matrix.project.model import DirectSource, PackageIndex
+from cudamatrix.matrix.project.requirements import read_entry, read_requirements
+from cudamatrix.rules.versions import Version
+
+# A value in matrix.yaml, and its place.
+Placed = tuple[str, str]
+_OTHER_FORMATS = {
+    "poetry.lock": "Name pyproject.toml, or the file that `poetry export` writes.",
+    "pdm.lock": "Name pyproject.toml, or the file that `pdm export -f pylock` writes.",
+    "pipfile": "Name the file that `pipenv requirements` writes.",
+    "pipfile.lock": "Name the file that `pipenv requirements` writes.",
+    "pixi.toml": "Name the file that `pixi workspace export conda-environment` writes.",
+    "pixi.lock": "Name the file that `pixi workspace export conda-environment` writes.",
+    "conda-lock.yml": "Name environment.yml.",
+}
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The keys of a row that name dependencies. `folder` is the matrix's."""
+
+    folder: Path
+    indexes: tuple[PackageIndex, ...] = ()
+    project: Placed | None = None
+    extras: tuple[str, ...] = ()
+    groups: tuple[str, ...] = ()
+    pip: tuple[Placed, ...] = ()
+    sdist: tuple[Placed, ...] = ()
+    override: tuple[Placed, ...] = ()
+
+
+@dataclass(frozen=True)
+class Reading:
+    declared: Declared
+    sources: list[DirectSource]
+    sdist: list[str]
+
+
+def read_inputs(files: Files, inputs: Inputs, python: Version) -> Reading:
+    # The readers are imported where they are needed, since most matrices need few and every command loads one.
+    declared = Declared(files, inputs.folder, python)
+    if inputs.project:
+        name, place = inputs.project
+        try:
+            _read_project(declared, inputs, inputs.folder / name, place)
+        except OSError as error:
+            raise bad_input(place, f"cannot read {error.filename or name}: {error.strerror}.") from None
+    for text, place in inputs.pip:
+        read_entry(declared, text, place, inputs.folder)
+    sdist = [name for text, place in inputs.sdist if (name := _read_sdist(declared, text, place))]
+    sources = []
+    if declared.links:
+        from cudamatrix.matrix.project.sources import collect_sources
+
+        sources = collect_sources(declared)
+    if inputs.project:
+        _note_own_code(declared, sources, inputs.folder / inputs.project[0], inputs.project[1])
+    return Reading(declared, sources, sdist)
+
+
+def _read_project(declared: Declared, inputs: Inputs, path: Path, place: str) -> None:
+    name = path.name.lower()
+    if name in _OTHER_FORMATS:
+        raise bad_input(place, f"cudamatrix does not read {path.name}. {_OTHER_FORMATS[name]}")
+    if path.is_dir() and not any((path / file).is_file() for file in ("pyproject.toml", "setup.py", "setup.cfg")):
+        from cudamatrix.matrix.project.find import find_project_file
+
+        if (found := find_project_file(path)) is None:
+            raise bad_input(place, f"the folder {path} has no dependency file. Name the file itself.")
+        _read_project(declared, inputs, found, place)
+    elif name.endswith(".lock") and name.startswith("uv"):
+        from cudamatrix.matrix.project.uv_lock import read_uv_lock
+
+        read_uv_lock(declared, path, inputs.extras, inputs.groups, inputs.indexes, place)
+    elif name.startswith("pylock.") and name.endswith(".toml"):
+        from cudamatrix.matrix.project.pylock import read_pylock
+
+        read_pylock(declared, path, inputs.extras, inputs.groups, inputs.indexes, place)
+    elif name.endswith(".toml") or name in ("setup.py", "setup.cfg") or path.is_dir():
+        from cudamatrix.matrix.project.projects import read_project
+
+        read_project(declared, path, inputs.extras, inputs.groups, place)
+    elif inputs.extras or inputs.groups:
+        raise bad_input(place, f"{path} has no extras or groups. Remove them, or add files with `pip: [-r FILE]`.")
+    elif name.endswith((".yml", ".yaml")):
+        from cudamatrix.matrix.project.environment import read_environment
+
+        read_environment(declared, path, place)
+    else:
+        read_requirements(declared, path, place)
+
+
+def _read_sdist(declared: Declared, text: str, place: str) -> str | None:
+    """An entry under `sdist:`. For a URL or a path, add the source and return its name."""
+    target = declared.parse(text, place)
+    if isinstance(target, Requirement):
+        return str(target)
+    if not declared.holds(target.marker, place):
+        return None
+    from cudamatrix.matrix.project.sources import source_of
+
+    declared.links.append(LinkUse(target, place, (declared.folder,)))
+    if name := source_of(declared, declared.links[-1]).name:
+        return name
+    raise bad_input(place, "under `sdist:`, give the package's name too: NAME @ URL.")
+
+
+def _note_own_code(declared: Declared, sources: list[DirectSource], path: Path, place: str) -> None:
+    folder = path if path.is_dir() else path.parent
+    location = Path(os.path.relpath(folder, declared.folder)).as_posix()
+    if any(source.location == location for source in sources):
+        return
+    try:
+        buildable = (folder / "setup.py").is_file() or b"build-system" in (folder / "pyproject.toml").read_bytes()
+    except OSError:
+        return
+    if buildable:
+        entry = location if location.startswith(".") else f"./{location}"
+        declared.note(
+            place, f"`project:` gives the dependencies only. `pip: [-e {entry}]` installs the project itself."
+        )
