@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from packaging.requirements import Requirement
@@ -16,8 +16,8 @@ from cudamatrix.matrix.project.source_files import SourceFiles
 
 # Modules that a setup.py often imports without declaring them.
 _IMPORTED = {
-    **{name: name for name in ("cffi", "jinja2", "ninja", "numpy", "packaging", "psutil", "pybind11", "requests")},
-    **{name: name for name in ("six", "toml", "tomli", "torch", "versioneer", "wheel")},
+    **{name: name for name in ("cffi", "jinja2", "ninja", "numpy", "packaging", "pip", "psutil", "pybind11")},
+    **{name: name for name in ("requests", "six", "toml", "tomli", "torch", "versioneer", "wheel")},
     "Cython": "cython",
     # Newer releases warn of pkg_resources, and then drop it.
     "pkg_resources": "setuptools<80",
@@ -33,6 +33,7 @@ _ASKED_LATER = {
     "scikit-build": ("cmake", "ninja"),
     "scikit-build-core": ("cmake", "ninja"),
 }
+_TOO_NEW = re.compile(r"[>=~]=?[89]\d")
 _RUNS_CMAKE = re.compile(r"""[(\[,]\s*['"]cmake['" ]""")
 _RUNS_COMPILER = re.compile(r"""[(\[]\s*f?['"](cmake|make|nvcc|gcc|g\+\+|\./configure)['" ]""")
 _CUDA = re.compile(
@@ -53,7 +54,7 @@ def build_requires(files: SourceFiles, document: dict[str, Any], backend: str, f
     local = {name.split("/")[0].removesuffix(".py") for name in files.names if name.endswith(".py")}
     imported = {module for text in scripts.values() for module in _imports(parsed(text) or ast.Pass())} - local
     undeclared = sorted(_IMPORTED[module] for module in imported & _IMPORTED.keys())
-    undeclared += [tool for name in sorted(_names(needs + undeclared)) for tool in _ASKED_LATER.get(name, ())]
+    undeclared += [tool for name in sorted(package_names(needs + undeclared)) for tool in _ASKED_LATER.get(name, ())]
     if "CMakeLists.txt" in files.names and _RUNS_CMAKE.search(scripts.get("setup.py", "")):
         undeclared.append("cmake")
     if backend.startswith("hatchling"):
@@ -62,12 +63,14 @@ def build_requires(files: SourceFiles, document: dict[str, Any], backend: str, f
             for part in (owner, *table(owner, "hooks").values()):
                 if table(part).get("enable-by-default", True):
                     needs += requirement_lines(table(part).get("dependencies")) or ()
-    named = _names(needs)
+    named = package_names(needs)
+    if any(need.name == "setuptools" and _TOO_NEW.search(str(need.specifier)) for need in map(Requirement, needs)):
+        named.add(_IMPORTED["pkg_resources"])
     return tuple(dict.fromkeys(needs + [line for line in undeclared if line not in named]))
 
 
 def compiles(files: SourceFiles, document: dict[str, Any], backend: str, fields: Fields) -> Compiles | None:
-    tools = _names(list(requirement_lines(table(document, "build-system").get("requires")) or ()))
+    tools = package_names(requirement_lines(table(document, "build-system").get("requires")) or ())
     scripts = _scripts(files, document, backend)
     code = "\n".join(re.sub(r"(?m)^[ \t]*#.*", "", text) for text in scripts.values())
     if backend == "maturin" or "setuptools-rust" in tools or re.search(r"\bRustExtension\b", code):
@@ -77,14 +80,17 @@ def compiles(files: SourceFiles, document: dict[str, Any], backend: str, fields:
     extensions = [key for key in ("ext_modules", "cffi_modules", "libraries") if fields.get(key)]
     hooks = table(document, "tool", "hatch", "build", "targets", "wheel", "hooks")
     hooks = hooks | table(document, "tool", "hatch", "build", "hooks")
+    mentioned = "ext_modules" not in fields and re.search(r"Extension\(|cythonize\(|add_extension\(", code)
     if not (
         native
-        or any(re.search(rf"\b{key}\b", code) for key in extensions)
+        or any(re.search(rf"""\b{key}['"\]\s]*[=:]""", code) for key in extensions)
         or table(document, "tool", "setuptools").get("ext-modules")
         or any(table(hooks, name).get("enable-by-default", name in hooks) for name in ("cython", "mypyc"))
-        or (has_c and (_RUNS_COMPILER.search(code) or re.search(r"Extension\(|cythonize\(|add_extension\(", code)))
+        or (has_c and (mentioned or _RUNS_COMPILER.search(code)))
     ):
         return None
+    if re.search(r"""CUDAExtension\(|['"]nvcc['"]""", code):
+        return "cuda"
     if native or _RUNS_COMPILER.search(code) or _RUNS_CMAKE.search(code):
         recipes = (
             name for name in files.names if name.endswith(("CMakeLists.txt", ".cmake", "meson.build", "Makefile"))
@@ -92,10 +98,10 @@ def compiles(files: SourceFiles, document: dict[str, Any], backend: str, fields:
         code += "\n".join(re.sub(r"#.*", "", files.text(name) or "") for name in recipes)
     code += str(table(document, "tool", "setuptools").get("ext-modules", ""))
     has_cuda = any(name.endswith(".cu") for name in files.names)
-    return "cuda" if (has_cuda and _CUDA.search(code)) or "CUDAExtension(" in code else "c"
+    return "cuda" if has_cuda and _CUDA.search(code) else "c"
 
 
-def _names(lines: list[str]) -> set[str]:
+def package_names(lines: Iterable[str]) -> set[str]:
     return {canonicalize_name(Requirement(line).name) for line in lines}
 
 
@@ -111,7 +117,8 @@ def _scripts(files: SourceFiles, document: dict[str, Any], backend: str) -> dict
     script = names.get(backend.split(".")[0], "setup.py")
     text = files.text(script) or ""
     helpers = re.findall(r"(?m)^(?:from|import) +(\w[\w.]*)", text)
-    paths = [f"{name.replace('.', '/')}.py" for name in helpers if re.search("setup|build", name)]
+    stems = {name.replace(".", "/") for name in helpers if re.search("setup|build", name)}
+    paths = sorted({stem + end for stem in stems for end in (".py", "/__init__.py", "/builder.py")} & files.names)[:20]
     return {script: text} | {path: files.text(path) or "" for path in paths}
 
 
@@ -123,6 +130,8 @@ def _imports(tree: ast.AST) -> Iterator[str]:
         modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
         if isinstance(node, ast.ImportFrom) and not node.level:
             modules = [node.module or ""]
+        # An indented import of requests serves a download, and a build has no network.
+        modules = [name for name in modules if name != "requests" or not getattr(node, "col_offset", 0)]
         yield from (top for name in modules if (top := name.split(".")[0]) == "torch" or not guarded)
         optional = node.body if isinstance(node, ast.Try) and any(map(_forgives, node.handlers)) else []
         stack += [(child, guarded or child in optional) for child in ast.iter_child_nodes(node)]

@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from cudamatrix.matrix.project.setup_library import CONSTANTS
-from cudamatrix.matrix.project.setup_values import UNKNOWN, Budget, External, PerPython, Scope, Unknown, gap
+from cudamatrix.matrix.project.setup_values import UNKNOWN, Budget, External, PerPython, Scope, Unknown, gap, per_python
 
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
@@ -29,6 +29,8 @@ _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.NotIn: lambda left, right: left not in right,
     ast.Subscript: operator.getitem,
 }
+# What an operation raises for values that do not fit it.
+SCRIPT_ERRORS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 _VERSION_PARTS = ("major", "minor", "micro")
 
 
@@ -38,6 +40,8 @@ class Expressions:
     def __init__(self) -> None:
         self.budget = Budget()
         self.doubt: Unknown | None = None
+        # The number of open `try` blocks that have handlers, and of the times that something in one might have raised.
+        self.trying = self.risks = 0
 
     def call(self, node: ast.Call, scope: Scope) -> Any:
         raise NotImplementedError
@@ -45,11 +49,17 @@ class Expressions:
     def assign(self, target: ast.expr, value: Any, scope: Scope) -> None:
         raise NotImplementedError
 
+    def may_raise(self) -> None:
+        if self.trying:
+            self.risks += 1
+            self.doubt = self.doubt or UNKNOWN
+
     def value(self, node: ast.expr | None, scope: Scope) -> Any:
         self.budget.spend()
         try:
             return None if node is None else self._value(node, scope)
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+        except SCRIPT_ERRORS:
+            self.may_raise()
             return UNKNOWN
 
     def perhaps(self, why: Unknown | None, node: ast.expr, scope: Scope) -> Any:
@@ -72,8 +82,7 @@ class Expressions:
 
     def operate(self, kind: type, left: Any, right: Any) -> Any:
         if isinstance(left, PerPython):
-            options = tuple(self.operate(kind, option, right) for option in left.options)
-            return options[0] if all(option == options[0] for option in options) else PerPython("", options)
+            return per_python([self.operate(kind, option, right) for option in left.options])
         if kind is ast.Add and isinstance(left, list) and isinstance(right, list | Unknown):
             self.budget.spend(len(joined := left + (right if isinstance(right, list) else [gap(right)])))
             return joined

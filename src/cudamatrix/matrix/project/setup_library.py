@@ -7,19 +7,30 @@ from collections.abc import Callable
 from pathlib import PurePosixPath
 from typing import Any
 
-from cudamatrix.matrix.project.setup_values import UNKNOWN, VARIES, Budget, PerPython, Unknown, gap, mark
+from cudamatrix.matrix.project.setup_values import (
+    UNKNOWN,
+    VARIES,
+    Budget,
+    External,
+    PerPython,
+    Unknown,
+    gap,
+    mark,
+    per_python,
+)
 from cudamatrix.matrix.project.source_files import SourceFiles
 
 ROOT = "/project"
+_PYTHONS = tuple((3, minor, patch) for minor in range(7, 16) for patch in (0, 99))
 # An image is Linux on x86-64.
 CONSTANTS = {
     "os.curdir": ".",
     "os.name": "posix",
     "os.sep": "/",
     "sys.platform": "linux",
-    "sys.version": VARIES,
+    "sys.version": PerPython("", tuple(".".join(map(str, python)) for python in _PYTHONS)),
     "sys.hexversion": VARIES,
-    "sys.version_info": PerPython("", tuple((3, minor, patch) for minor in range(7, 16) for patch in (0, 99))),
+    "sys.version_info": PerPython("", _PYTHONS),
 }
 _PURE: dict[str, Callable[..., Any]] = {
     **{function.__name__: function for function in (all, any, bool, dict, len, list, set, sorted, str, tuple)},
@@ -55,6 +66,8 @@ class Library:
         if name in ("list", "tuple") and args and isinstance(args[0], list | tuple):
             self.budget.spend(len(args[0]))
             return _PURE[name](args[0])
+        if name == "map" and args[0] in (External("str"), External("str.strip")) and not self.budget.doubt(args[1]):
+            return [str(item).strip() if args[0].name == "str.strip" else str(item) for item in args[1]]
         why = self.budget.doubt(args, options)
         if why is None and name in ("open", "io.open", "codecs.open"):
             return self._open(args[0], args[1] if args[1:] else options.get("mode", "r"))
@@ -69,6 +82,8 @@ class Library:
     def method(self, owner: Any, name: str, args: list[Any], options: dict[str, Any], doubt: Unknown | None) -> Any:
         if isinstance(owner, list | set | dict):
             return self._container(owner, name, args, options, doubt)
+        if isinstance(owner, PerPython):
+            return per_python([self.method(option, name, args, options, doubt) for option in owner.options])
         if isinstance(owner, io.StringIO):
             self.budget.spend(len(owner.getvalue()) // 100)
             return doubt or (getattr(owner, name)() if name in ("read", "readline", "readlines") else None)
@@ -126,7 +141,7 @@ class Library:
 
     def _exists(self, path: str | PurePosixPath) -> bool | Unknown:
         name = _absolute(path).removeprefix(f"{ROOT}/")
-        if name in self.files.names:
+        if name in self.files.names or self.files.read(name) is not None:
             return True
         # Folders are not listed, nor what is in hidden ones.
         return False if re.fullmatch(r"\w[\w/-]*\.(txt|in|py)", name) and name not in self.written else UNKNOWN

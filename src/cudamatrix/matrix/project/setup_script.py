@@ -10,12 +10,14 @@ import sys
 import warnings
 from typing import Any
 
+from cudamatrix.matrix.project.setup_expressions import SCRIPT_ERRORS
 from cudamatrix.matrix.project.setup_library import ROOT, Library
 from cudamatrix.matrix.project.setup_statements import Statements
-from cudamatrix.matrix.project.setup_values import UNKNOWN, External, Function, GiveUpError, Scope, gap
+from cudamatrix.matrix.project.setup_values import UNKNOWN, External, Function, GiveUpError, PerPython, Scope, gap
 from cudamatrix.matrix.project.source_files import SourceFiles
 
 _MAX_CALL_DEPTH = 12
+_FAILURES = (GiveUpError, RecursionError, *SCRIPT_ERRORS)
 _SETUP = re.compile(r"(setuptools\.|skbuild\.|(numpy\.)?distutils\.core\.)?setup")
 _VERSION_MODULE = re.compile(r"version|about|meta|info", re.IGNORECASE)
 
@@ -34,9 +36,11 @@ def setup_arguments(files: SourceFiles, keys: tuple[str, ...]) -> dict[str, obje
     try:
         script.module("setup.py", "__main__")
         script.budget.doubt([call.get(key) for call in script.calls for key in keys])
-    except (GiveUpError, RecursionError):
+    except _FAILURES:
         script.calls.clear()
-    if not script.calls or any(gap(call) for call in script.calls):
+    # Classes are not followed, and a command class can change the requirements.
+    changed_later = re.search(r"\.(install_requires|extras_require)\b", files.text("setup.py") or "")
+    if changed_later or not script.calls or any(gap(call) for call in script.calls):
         return dict.fromkeys(keys, UNKNOWN)
     first, *others = script.calls
     given = (key for key in keys if any(key in call for call in script.calls))
@@ -48,7 +52,7 @@ def module_value(files: SourceFiles, module: str, name: str) -> object:
     script = _Script(files)
     try:
         return script.attribute(script.local_module(module), name)
-    except (GiveUpError, RecursionError):
+    except _FAILURES:
         return UNKNOWN
 
 
@@ -113,18 +117,16 @@ class _Script(Statements):
         options = self.value(ast.Dict([*keys], [word.value for word in node.keywords]), scope)
         if isinstance(target, Function) and not method:
             return self._call_function(target, args, options)
-        result: Any = UNKNOWN
-        try:
-            if isinstance(target, External):
-                result = self._call_external(target.name, args, options, scope)
-            elif method and not (gap(target) and not isinstance(target, list | set | dict)):
-                result = self.library.method(target, method, args, options, self.doubt)
-            else:
-                self.budget.spoil([args, list(options.values())])
-                result = gap(target) or UNKNOWN
-        finally:
-            if gap([result]):
-                self.may_raise()
+        if isinstance(target, External):
+            result = self._call_external(target.name, args, options, scope)
+        elif method and (isinstance(target, list | set | dict | PerPython) or not gap(target)):
+            result = self.library.method(target, method, args, options, self.doubt)
+        else:
+            self.budget.spoil([args, list(options.values())])
+            result = gap(target) or UNKNOWN
+        self.budget.spend(len(result) if isinstance(result, list | tuple | set) else 0)
+        if gap([result]):
+            self.may_raise()
         return result
 
     def _call_external(self, name: str, args: list[Any], options: dict[str, Any], scope: Scope) -> Any:

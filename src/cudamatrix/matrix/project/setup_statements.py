@@ -11,18 +11,8 @@ Jump = type[ast.Return | ast.Break | ast.Continue | ast.Raise] | None
 
 
 class Statements(Expressions):
-    def __init__(self) -> None:
-        super().__init__()
-        # The number of open `try` blocks that have handlers, and of the times that something in one might have raised.
-        self.trying = self.risks = 0
-
     def import_names(self, node: ast.Import | ast.ImportFrom, scope: Scope) -> None:
         raise NotImplementedError
-
-    def may_raise(self) -> None:
-        if self.trying:
-            self.risks += 1
-            self.doubt = self.doubt or UNKNOWN
 
     def run(self, block: list[ast.stmt], scope: Scope) -> Jump:
         for node in block:

@@ -8,6 +8,7 @@ from typing import Any
 
 # A step is one node of the syntax tree, one item of a list, or 100 characters of a text.
 MAX_STEPS = 300_000
+_PLAIN = (str, int, float, list, tuple, set, dict, slice, PurePosixPath, type(None))
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,8 +85,7 @@ class Budget:
 
     def doubt(self, *values: Any) -> Unknown | None:
         """Return None if the values are plain data throughout, and else the reason why not."""
-        plain = str | int | float | list | tuple | set | dict | slice | PurePosixPath | None
-        reasons = [reason(part) for part in self.parts(values) if not isinstance(part, plain)]
+        reasons = [reason(part) for part in self.parts(values) if not isinstance(part, _PLAIN)]
         return VARIES if VARIES in reasons else UNKNOWN if reasons else None
 
     def spoil(self, value: Any, why: Unknown = UNKNOWN) -> None:
@@ -95,12 +95,18 @@ class Budget:
 
 
 def mark(container: Any, why: Unknown) -> None:
+    """Record that this one list, set or dict may have been changed."""
     if isinstance(container, dict):
         container[why] = why
     elif isinstance(container, set):
         container.add(why)
     elif isinstance(container, list) and not any(item is why for item in container[-2:]):
         container.append(why)
+
+
+def per_python(options: list[Any]) -> Any:
+    """Return the one value that holds for every Python, if there is one."""
+    return options[0] if all(option == options[0] for option in options) else PerPython("", tuple(options))
 
 
 def reason(value: Any) -> Unknown:

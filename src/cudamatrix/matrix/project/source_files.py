@@ -27,7 +27,16 @@ _WANTED = re.compile(
     r"|[^/]*(version|about|meta|info|setup|build|require|release|__init__)[^/.]*(\.py)?)|require[^/]*/[^/]*",
     re.IGNORECASE,
 )
-_DAMAGED = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, ValueError)
+_DAMAGED = (
+    tarfile.TarError,
+    zipfile.BadZipFile,
+    zlib.error,
+    lzma.LZMAError,
+    EOFError,
+    OSError,
+    ValueError,
+    MemoryError,
+)
 
 
 @dataclass(frozen=True)

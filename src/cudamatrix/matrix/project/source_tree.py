@@ -11,7 +11,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from cudamatrix.errors import CudamatrixError, FailedError, InputError
-from cudamatrix.matrix.project.build_needs import build_requires, compiles
+from cudamatrix.matrix.project.build_needs import build_requires, compiles, package_names
 from cudamatrix.matrix.project.model import SourceProject
 from cudamatrix.matrix.project.setup_fields import Fields, requirement_lines, setup_fields, table, with_extras
 from cudamatrix.matrix.project.setup_values import VARIES
@@ -83,7 +83,10 @@ def _released_fields(files: SourceFiles, fields: Fields) -> Fields:
         listed = _egg_requires(files, f"{egg}/requires.txt")
     elif not listed and ("requires-dist" in dynamic or not re.match(r"2\.[2-9]", str(info["Metadata-Version"]))):
         listed = None
-    return found | {"requires": listed}
+    # If setup.py asks here for a package that the record lacks, the record is another platform's.
+    given = fields.get("install_requires")
+    asked = [line for item in (given if isinstance(given, list) else ()) for line in requirement_lines(item) or ()]
+    return found | {"requires": listed if package_names(asked) <= package_names(listed or ()) else None}
 
 
 def _egg_info(files: SourceFiles, project: str) -> str | None:
