@@ -26,6 +26,7 @@ Cause = Literal[
     "unsupported-device",
     "version-conflict",
     "unknown-release",
+    "missing-build-tool",
 ]
 
 

@@ -1,16 +1,21 @@
 """Download a lock's files into the cache."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import replace
+from pathlib import Path
 from threading import Event
 
 from tqdm import tqdm
 
 from cudamatrix.console import note, size
+from cudamatrix.errors import FailedError
 from cudamatrix.lock.model import Lock
 from cudamatrix.lock.sources import conda, debian
+from cudamatrix.lock.sources.direct import obtain
 from cudamatrix.lock.sources.download import cached_path, download
 from cudamatrix.lock.sources.package import Package
+from cudamatrix.matrix.project.model import Dependencies
 
 WORKERS = 6
 
@@ -25,13 +30,38 @@ def missing(packages: Iterable[Package]) -> list[Package]:
     return sorted(lacking, key=lambda package: (-(package.size or 0), package.path))
 
 
-def fetch(lock: Lock, packages: Iterable[Package]) -> None:
-    wanted = missing(packages)
+def fetch(
+    lock: Lock, packages: Iterable[Package], dependencies: Dependencies | None = None, folder: Path = Path()
+) -> None:
+    """Download what the cache lacks. `dependencies` has the URLs that a lock leaves out; `folder` is the matrix's."""
+    wanted, dependencies = missing(packages), dependencies or Dependencies()
+    sources = {source.key: source for source in dependencies.sources}
+    for package in wanted:
+        if package.key and package.key not in sources:
+            raise FailedError(f"The row no longer says where {package.name} comes from. Run `cudamatrix lock`.")
+        if package.key:
+            obtain(sources[package.key], folder, package)
+    wanted = [package for package in wanted if not package.key]
+    urls = {package: debian.urls(package) for package in wanted if package.kind == "deb"}
+    urls |= {package: conda.urls(package) for package in wanted if package.kind == "conda"}
+    if from_indexes := [package for package in wanted if package not in urls]:
+        # Each is asked of the index that it was locked from.
+        indexes = tuple(
+            replace(index, role="explicit", packages=names)
+            for index in dependencies.indexes
+            if (names := tuple(package.name for package in from_indexes if package.source == index.name))
+        )
+        urls |= replace(lock.index, indexes=indexes).urls(from_indexes)
+    download_all(urls)
+
+
+def download_all(urls: Mapping[Package, Sequence[str]]) -> None:
+    """Download the packages side by side, each from the first of its URLs that has it."""
+    wanted = missing(urls)
     if not wanted:
         return
     total = sum(package.size or 0 for package in wanted)
     note(f"  downloading {len(wanted)} files, {size(total)}")
-    urls = _urls(lock, wanted)
     cancelled = Event()
     with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
 
@@ -47,13 +77,3 @@ def fetch(lock: Lock, packages: Iterable[Package]) -> None:
         finally:
             cancelled.set()
             pool.shutdown(cancel_futures=True)
-
-
-def _urls(lock: Lock, packages: list[Package]) -> dict[Package, list[str]]:
-    urls = {package: debian.urls(package) for package in packages if package.kind == "deb"}
-    urls |= {package: conda.urls(package) for package in packages if package.kind == "conda"}
-    # One call of uv takes one version of a package, and a build requirement may be another than the image has.
-    for for_build in (False, True):
-        rest = [p for p in packages if p not in urls and (p in lock.layers.get("build", ())) == for_build]
-        urls |= lock.index.urls(rest) if rest else {}
-    return urls

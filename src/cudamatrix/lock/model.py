@@ -94,8 +94,10 @@ class Lock(BaseModel):
     @property
     def index(self) -> Index:
         """The indexes that its wheels came from."""
-        from_torch = any(package.source == "pytorch" for package in self.packages)
-        return Index(self.python, Version.parse(self.request.cuda) if from_torch else None)
+        from_torch = tuple(package.name for package in self.packages if package.source == "pytorch")
+        if not from_torch:
+            return Index(self.python)
+        return Index(self.python, Version.parse(self.request.cuda), from_torch_index=from_torch)
 
     def to_text(self) -> str:
         """JSON with a line for each file, so that a diff shows what changed."""

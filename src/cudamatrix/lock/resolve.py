@@ -1,45 +1,85 @@
-"""Resolve a request, layer by layer, keeping what earlier locks chose wherever it still fits."""
+"""Resolve a row, layer by layer, keeping what earlier locks chose wherever it still fits."""
 
-from collections.abc import Callable, Sequence
-
-from cudamatrix.errors import FailedError
-from cudamatrix.findings import has_error
+from cudamatrix.findings import Finding, has_error
+from cudamatrix.lock.environment import split_environment
+from cudamatrix.lock.job import LockJob
 from cudamatrix.lock.layers import LAYERS
-from cudamatrix.lock.model import Lock, Request
-from cudamatrix.lock.python_layers import resolve_wheels
-from cudamatrix.lock.system_layers import Layers, resolve_conda, resolve_debian
+from cudamatrix.lock.model import Lock
+from cudamatrix.lock.python.layers import PythonLayers, resolve_python
+from cudamatrix.lock.sources.package import Package
+from cudamatrix.lock.system_layers import resolve_conda, resolve_debian
+from cudamatrix.matrix.model import Row
 from cudamatrix.rules.packages import judge_packages
 from cudamatrix.rules.stack import Stack
-from cudamatrix.rules.versions import Version
-
-# Looks up an image's digest in its registry.
-DigestOf = Callable[[str], str]
 
 
-def resolve(request: Request, earlier: Sequence[Lock], digest_of: DigestOf) -> Lock:
-    """Make a lock. Pins of the `earlier` locks are kept where they fit, those of the first lock before the others."""
-    if same := next((lock for lock in earlier if lock.request == request), None):
+def resolve(job: LockJob) -> Lock:
+    request = job.request
+    if same := next((lock for lock in job.earlier if _can_stand_for(job, lock)), None):
         return same
-    base = _pin_base(request, earlier, digest_of)
-    parts: list[Layers] = [resolve_conda(request, earlier)]
-    parts += [resolve_wheels(request, earlier, parts[0]), resolve_debian(request, earlier)]
-    layers = {name: tuple(package for part in parts for package in part.get(name, ())) for name in LAYERS}
-    lock = Lock(
-        version=1,
-        platform="linux/amd64",
-        request=request,
-        base=base,
-        layers={name: packages for name, packages in layers.items() if packages},
-    )
+    base = _pin_base(job)
+    requirements, specs = split_environment(job)
+
+    def assemble(python: PythonLayers) -> Lock:
+        compiles = any(source.compiles for source in (*python.layers.get("sdist", ()), *python.projects))
+        wheels = [package for name, layer in python.layers.items() if name != "build" for package in layer]
+        debian, added = resolve_debian(job, python.system_libraries, compiles)
+        parts = [resolve_conda(job, [*request.conda, *specs], wheels, compiles), python.layers, debian]
+        layers = {name: tuple(package for part in parts for package in part.get(name, ())) for name in LAYERS}
+        return Lock(
+            version=1,
+            platform="linux/amd64",
+            request=request,
+            base=base,
+            projects=tuple(python.projects),
+            added=dict(sorted((python.added | added).items())),
+            replaced=tuple(python.replaced),
+            layers={name: packages for name, packages in layers.items() if packages},
+        )
+
+    python = resolve_python(job, requirements, assemble)
+    lock = assemble(python)
     chosen = {package.name: package.version for package in lock.packages if package.kind != "deb"}
-    findings = list(judge_packages(Stack(Version.parse(request.cuda), ()), chosen))
+    findings = list(
+        judge_packages(Stack(job.row.stack.cuda, ()), chosen, has_indexes=bool(request.indexes), asked=python.asked)
+    )
+    findings += map(_wrong_hash, with_wrong_hash(job.row, lock))
     if has_error(findings):
-        raise FailedError("\n".join(finding.to_text() for finding in findings), findings)
+        raise job.refusal(*(finding for finding in findings if finding.severity == "error"))
+    warned = {finding.subject for finding in job.warnings}
+    for finding in findings:
+        if finding.subject not in warned:
+            job.warn(finding)
+    job.notes += [f"{name} is added: {reason}." for name, reason in lock.added.items()]
     return lock
 
 
-def _pin_base(request: Request, earlier: Sequence[Lock], digest_of: DigestOf) -> str | None:
-    if request.base is None or "@" in request.base:
-        return request.base
-    pinned = next((lock.base for lock in earlier if lock.request.base == request.base), None)
-    return pinned or f"{request.base}@{digest_of(request.base)}"
+def with_wrong_hash(row: Row, lock: Lock) -> list[Package]:
+    """Return the image's Python packages whose file has none of the hashes that the project gives for them."""
+    by_name = row.dependencies.hashes
+    by_key = {source.key: source.hashes for source in row.dependencies.sources}
+    in_image = (package for name, layer in lock.layers.items() if name != "build" for package in layer)
+    accepted = ((p, by_key.get(p.key or "") or by_name.get(p.name)) for p in in_image if p.kind in ("wheel", "sdist"))
+    return [package for package, hashes in accepted if hashes and package.sha256 not in hashes]
+
+
+def _wrong_hash(package: Package) -> Finding:
+    message = f"No file of {package.name} {package.version} has a hash that the project gives for it."
+    evidence = f"{package.filename} has sha256:{package.sha256}"
+    remedy = "The file was replaced, or the hashes are for another version or platform. Find out which."
+    return Finding("version-conflict", "error", message, evidence, remedy, subject=package.name)
+
+
+def _can_stand_for(job: LockJob, lock: Lock) -> bool:
+    """Whether an earlier lock answers the same request. A torch or cuDNN that we chose may not suit this row's GPUs."""
+    if lock.request != job.request or job.upgrade or with_wrong_hash(job.row, lock):
+        return False
+    return not lock.added and (lock.request.torch is not None or "torch" not in lock.layers)
+
+
+def _pin_base(job: LockJob) -> str | None:
+    base = job.request.base
+    if base is None or "@" in base:
+        return base
+    pinned = next((lock.base for lock in job.earlier if lock.request.base == base), None)
+    return pinned or f"{base}@{job.containers.registry_digest(base)}"

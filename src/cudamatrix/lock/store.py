@@ -1,15 +1,36 @@
 """The locks of a matrix on disk, and when to make a new one."""
 
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+
+from packaging.utils import canonicalize_name
 
 from cudamatrix.console import note
 from cudamatrix.errors import FailedError, InputError
 from cudamatrix.files import holding_cache, shipped_folder, write_text
+from cudamatrix.findings import Finding
+from cudamatrix.lock.changes import Change, changes_between
+from cudamatrix.lock.containers import Containers
+from cudamatrix.lock.job import LockJob
 from cudamatrix.lock.model import Lock, Request, read_lock
-from cudamatrix.lock.resolve import DigestOf, resolve
+from cudamatrix.lock.resolve import resolve, with_wrong_hash
 from cudamatrix.matrix.check import require_possible
 from cudamatrix.matrix.model import Matrix, Row
+
+
+@dataclass(frozen=True)
+class Update:
+    lock: Lock
+    changes: Sequence[Change] = ()
+    notes: Sequence[str] = ()
+    warnings: Sequence[Finding] = ()
+
+
+def _differences(row: Row, lock: Lock) -> list[str]:
+    changed = lock.request.differences(Request.of(row))
+    return changed or [f"the hash of {package.name}" for package in with_wrong_hash(row, lock)]
 
 
 class LockStore:
@@ -28,27 +49,53 @@ class LockStore:
         lock = self.stored(row)
         if lock is None:
             raise FailedError(f"{row.id} has no lock. Run `cudamatrix lock {row.id}`.")
-        if changed := lock.request.differences(Request.of(row)):
+        if changed := _differences(row, lock):
             message = f"{self.path(row)} no longer matches its row: {', '.join(changed)} changed."
             raise FailedError(f"{message} Run `cudamatrix lock {row.id}`.")
         return lock
 
-    def ensure(self, row: Row, digest_of: DigestOf, *, upgrade: bool = False) -> Lock:
-        """Lock the image if it has no lock or its row changed. Without `upgrade`, pins that still fit are kept."""
+    def ensure(self, row: Row, containers: Containers) -> Lock:
+        """Return the row's lock, after making it if it is missing or its row has changed."""
+        return self.update(row, containers).lock
+
+    def update(
+        self, row: Row, containers: Containers, *, upgrade: bool = False, packages: Iterable[str] = ()
+    ) -> Update:
+        """Lock the row if it needs it, and say what changed.
+
+        Pins that still fit are kept, except those of `packages`; with `upgrade`, none are.
+        """
         require_possible(self.matrix, row)
-        request = Request.of(row)
-        old = None if upgrade else self.stored(row)
-        if old and old.request == request:
-            return old
-        if old:
-            note(f"{row.id}: the lock no longer matches its row ({', '.join(old.request.differences(request))}).")
+        try:
+            old = self.stored(row)
+        except InputError:
+            if not upgrade:
+                raise
+            old = None
+        names = frozenset(name for package in packages for name in (package.lower(), canonicalize_name(package)))
+        changed = _differences(row, old) if old else []
+        if old and not (changed or upgrade or any(package.name in names for package in old.packages)):
+            return Update(old)
+        if changed:
+            note(f"{row.id}: the lock no longer matches its row ({', '.join(changed)}).")
         note(f"{row.id}: locking")
-        earlier = self._made if upgrade else [*filter(None, [old]), *self._made, *self._others]
+        job = self.job(row, containers, None if upgrade else old, shared=not upgrade)
+        job.upgrade = names
         with holding_cache():
-            lock = resolve(request, earlier, digest_of)
+            lock = resolve(job)
         write_text(self.path(row), lock.to_text())
         self._made.append(lock)
-        return lock
+        update = Update(
+            lock, changes_between(old, lock) if old else [], [*row.dependencies.notes, *job.notes], job.warnings
+        )
+        for text in (*(f"  {line}" for line in update.notes), *(warning.to_text() for warning in update.warnings)):
+            note(text)
+        return update
+
+    def job(self, row: Row, containers: Containers, own: Lock | None = None, *, shared: bool = True) -> LockJob:
+        """With `shared`, the pins of other rows' stored locks count too."""
+        earlier = [*filter(None, [own]), *self._made, *(self._others if shared else ())]
+        return LockJob(self.matrix, row, Request.of(row), containers, earlier, own)
 
     @cached_property
     def _others(self) -> list[Lock]:

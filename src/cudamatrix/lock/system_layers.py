@@ -1,35 +1,27 @@
 """The layers that come from Debian and from conda-forge."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 
+from packaging.utils import canonicalize_name
+
 from cudamatrix.errors import FailedError
+from cudamatrix.findings import Finding
+from cudamatrix.lock.job import Layers, LockJob, pins
 from cudamatrix.lock.layers import LayerName
 from cudamatrix.lock.model import Lock, Request
 from cudamatrix.lock.sources import conda
-from cudamatrix.lock.sources.debian import Entry, read_index
+from cudamatrix.lock.sources.debian import Entry, providers_of, read_index
 from cudamatrix.lock.sources.debian_solver import Archive
 from cudamatrix.lock.sources.package import Package
 from cudamatrix.rules.facts.nvcc import nvcc_facts
 from cudamatrix.rules.facts.packages import package_facts
 from cudamatrix.rules.versions import Version
 
-Layers = dict[LayerName, list[Package]]
-
 # Beside Debian's essential packages. usr-is-merged and mawk settle two choices in favour of the small answer.
 BASE_PACKAGES = ("usr-is-merged", "mawk", "apt", "ca-certificates", "libgomp1", "libstdc++6", "netbase")
-
-
-def matching_lock(request: Request, earlier: Sequence[Lock], *fields: str) -> Lock | None:
-    """Return the first earlier lock whose request agrees in these fields, so that its pins can be reused."""
-    return next((lock for lock in earlier if not set(fields) & set(lock.request.differences(request))), None)
-
-
-def pins(lock: Lock | None, kinds: Iterable[str], *layers: LayerName) -> list[Package]:
-    """The lock's packages of these kinds, from the given layers or from all."""
-    chosen = [p for name in layers or lock.layers for p in lock.layers.get(name, ())] if lock else []
-    return [package for package in chosen if package.kind in kinds]
 
 
 def uses_cudatoolkit(request: Request) -> bool:
@@ -41,46 +33,93 @@ def brings_nvcc(request: Request) -> bool:
     return request.nvcc and Version.parse(request.cuda) >= package_facts().supply.nvcc_from
 
 
-def resolve_debian(request: Request, earlier: Sequence[Lock]) -> Layers:
-    layers: Layers = {}
+def resolve_debian(job: LockJob, libraries: Mapping[str, str], compiles: bool) -> tuple[Layers, dict[str, str]]:
+    """Return the layers, and the packages that were added for `libraries`, each with the reason.
+
+    `libraries` are shared libraries with the wheel that needs each. With `compiles`, a source package needs g++.
+    """
+    request, layers = job.request, Layers()
+    added = _packages_for(job, libraries)
     steps: list[tuple[LayerName, Sequence[str], tuple[str, ...]]] = [
         ("base", BASE_PACKAGES, ()),
         ("compiler", (f"g++-{_gcc(request)}", "make") if brings_nvcc(request) else (), ("cuda", "nvcc")),
-        ("apt", request.apt, ("cuda", "nvcc", "apt")),
+        ("apt", (*request.apt, *added), ("cuda", "nvcc", "apt")),
+        ("build", ("g++", "make") if compiles and not brings_nvcc(request) else (), ()),
     ]
     for name, wanted, fields in steps if request.base is None else []:
         if not wanted:
             continue
         installed = [package for packages in layers.values() for package in packages]
-        same = [lock for lock in earlier if not layers or pins(lock, ["deb"], *layers) == installed]
-        if old := matching_lock(request, same, "base", "security", *fields):
-            layers[name] = pins(old, ["deb"], name)
-        else:
+        same = [lock for lock in job.earlier if not layers or pins(lock, ["deb"], *layers) == installed]
+        same = [
+            lock for lock in same if pins(lock, ["deb"], name) and (name != "apt" or _added_debs(lock) == set(added))
+        ]
+        old = pins(job.matching_lock("base", "security", *fields, among=same), ["deb"], name)
+        kept = job.kept(old)
+        if not old:
             archive = _archive(request.security)
             layers[name] = archive.closure([*wanted, *archive.essential()], installed)
+        elif kept != old:
+            moved = _archive(request.security).closure([p.name for p in old if p not in kept], [*installed, *kept])
+            layers[name] = sorted({p.name: p for p in (*kept, *moved)}.values(), key=lambda package: package.name)
+        else:
+            layers[name] = old
     if brings_nvcc(request) and request.cuda.startswith("11."):
         names = nvcc_facts().debian.packages
-        layers["nvcc"] = pins(matching_lock(request, earlier, "cuda", "nvcc"), ["deb"], "nvcc") or [
+        layers["nvcc"] = pins(job.matching_lock("cuda", "nvcc"), ["deb"], "nvcc") or [
             entry.pin() for entry in _debian_entries("non-free", "main") if entry.fields["Package"] in names
         ]
-    return layers
+    return layers, {p.name: added[p.name] for p in layers.get("apt", ()) if p.name in added}
 
 
-def resolve_conda(request: Request, earlier: Sequence[Lock]) -> Layers:
-    cuda = Version.parse(request.cuda)
-    python = pins(matching_lock(request, earlier, "python"), ["conda"], "python")
+def _packages_for(job: LockJob, libraries: Mapping[str, str]) -> dict[str, str]:
+    providers = providers_of(libraries) if libraries else {}
+    added: dict[str, str] = {}
+    for library, wheel in libraries.items():
+        if library in providers and job.request.base is None:
+            added.setdefault(providers[library], f"{wheel} needs {library}")
+        elif not (job.request.conda or job.request.environment):
+            where = f"Debian has it in {providers[library]}." if library in providers else "Debian 12 does not have it."
+            remedy = "Unless the base image has it or it serves a feature that you do not use, add it under `conda:`."
+            message = f"{wheel} needs {library}, which no package of the row has. {where}"
+            job.warn(Finding("missing-library", "warning", message, remedy=remedy, subject=wheel))
+    return {name: reason for name, reason in added.items() if name not in job.request.apt}
+
+
+def _added_debs(lock: Lock) -> set[str]:
+    return {package.name for package in pins(lock, ["deb"], "apt") if package.name in lock.added}
+
+
+def resolve_conda(job: LockJob, specs: Sequence[str], wheels: Sequence[Package], compiles: bool) -> Layers:
+    """`specs` are the row's conda packages. Those that are among the `wheels` too are held at the wheel's version."""
+    request, cuda = job.request, job.row.stack.cuda
+    old = pins(job.matching_lock("python"), ["conda"], "python")
     # The ABI package rules out the PyPy and free-threaded builds.
     abi = "python_abi * *_cp" + "".join(request.python.split(".")[:2]) + ("m" if request.python[:3] == "3.7" else "")
-    layers: Layers = {"python": python or conda.solve([f"python {request.python}.*", abi], cuda)}
-    preferred = pins(matching_lock(request, earlier, "cuda", "python"), ["conda"])
+    if not old or job.kept(old) != old:
+        old = conda.solve([f"python {request.python}.*", abi], cuda, prefer=job.kept(old))
+    layers: Layers = {"python": old}
+    preferred = job.kept(pins(job.matching_lock("cuda", "python"), ["conda"]))
 
-    def add(name: LayerName, specs: Sequence[str]) -> None:
+    def solve(specs: Sequence[str]) -> list[Package]:
         below = [package for packages in layers.values() for package in packages]
-        layers[name] = [p for p in conda.solve(specs, cuda, below, preferred) if p not in below] if specs else []
+        return [p for p in conda.solve(specs, cuda, below, preferred) if p not in below] if specs else []
 
-    add("cuda", [f"cudatoolkit {cuda}.*"] if uses_cudatoolkit(request) else [])
-    add("compiler", [f"gxx {_gcc(request)}.*", "make"] if brings_nvcc(request) and request.base else [])
-    add("packages", request.conda)
+    layers["cuda"] = solve([f"cudatoolkit {cuda}.*"] if uses_cudatoolkit(request) else [])
+    needs_compiler = request.base and (compiles or brings_nvcc(request))
+    layers["compiler"] = solve([f"gxx {_gcc(request)}.*", "make"] if needs_compiler else [])
+    packages = solve(specs)
+    if both := _other_versions(wheels, packages):
+        with suppress(FailedError):
+            packages = solve([*specs, *(f"{package.name} =={package.version}" for package in both)])
+    if both := _other_versions(wheels, packages):
+        versions = {canonicalize_name(package.name): package.version for package in packages}
+        lines = ", ".join(f"{package.name}=={versions[canonicalize_name(package.name)]}" for package in both)
+        message = "conda-forge and the wheels would install different versions of one package."
+        remedy = f"Add {lines} under `pip:`, or take what needs it from `pip:` too."
+        changes = {"override": [*request.override, *lines.split(", ")]}
+        raise job.refusal(Finding("version-conflict", "error", message, remedy=remedy), changes=changes)
+    layers["packages"] = packages
     second = [p.name for p in layers["packages"] if re.fullmatch("cudatoolkit|libcublas|cuda-(cudart|nvrtc)", p.name)]
     if second:
         raise FailedError(
@@ -90,10 +129,17 @@ def resolve_conda(request: Request, earlier: Sequence[Lock]) -> Layers:
     if brings_nvcc(request) and cuda.major == 12:
         # These are unpacked apart from the Python environment, so they are solved apart from it.
         facts = nvcc_facts().conda
-        layers["nvcc"] = pins(matching_lock(request, earlier, "cuda", "nvcc"), ["conda"], "nvcc") or [
+        layers["nvcc"] = pins(job.matching_lock("cuda", "nvcc"), ["conda"], "nvcc") or [
             package for package in conda.solve(facts.specs, cuda) if re.fullmatch(facts.keep, package.name)
         ]
     return layers
+
+
+def _other_versions(wheels: Sequence[Package], conda: Sequence[Package]) -> list[Package]:
+    """Return the wheels of which conda-forge would install another version."""
+    versions = {canonicalize_name(package.name): package.version for package in conda}
+    versions.pop(canonicalize_name("tzdata"), None)  # On conda-forge, that is not the Python package.
+    return [p for p in wheels if versions.get(canonicalize_name(p.name), p.version) != p.version]
 
 
 def _gcc(request: Request) -> int:

@@ -60,12 +60,12 @@ def _newest_of_each_series(index: Index, name: str, down_to: Version) -> Iterato
     below = ""
     while True:
         try:
-            (entry,) = index.listing([name + below], ())
+            (entry,) = index.listing([name + below])
         except FailedError:
             if not below:
                 raise FailedError(f"The package index has no release of {name}. Check UV_DEFAULT_INDEX.") from None
             return
-        found = PackageVersion(entry["version"])
+        found = PackageVersion(entry.version)
         version = Version.parse(".".join(map(str, (*found.release, 0)[: max(2, len(found.release))])))
         if version.series < down_to.series:
             return

@@ -16,7 +16,8 @@ from cudamatrix.files import write_text
 from cudamatrix.image.build.builder import Builder
 from cudamatrix.image.build.plan import Plan
 from cudamatrix.image.build.prune import removable
-from cudamatrix.image.engine import Engine, registry_digest
+from cudamatrix.image.containers import EngineContainers
+from cudamatrix.image.engine import Engine
 from cudamatrix.image.render import dockerfile_path
 from cudamatrix.lock.store import LockStore
 from cudamatrix.matrix.model import Matrix, Row
@@ -101,7 +102,7 @@ class Trials:
 
     def _plan(self, row: Row) -> Plan:
         self.store.path(row).unlink(missing_ok=True)  # An earlier trial's lock would hide updates since then.
-        return Plan.of(self.matrix, row, self.store.ensure(row, registry_digest))
+        return Plan.of(self.matrix, row, self.store.ensure(row, EngineContainers()))
 
     def _verify(self, engine: Engine, outcome: Outcome) -> None:
         with self._cleanup(engine, outcome.plans):

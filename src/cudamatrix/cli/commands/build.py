@@ -12,7 +12,8 @@ from cudamatrix.image.build import expected
 from cudamatrix.image.build.builder import Builder
 from cudamatrix.image.build.plan import Plan
 from cudamatrix.image.build.reproduce import compare_with_record
-from cudamatrix.image.engine import connect, registry_digest
+from cudamatrix.image.containers import EngineContainers
+from cudamatrix.image.engine import connect
 from cudamatrix.image.render import dockerfile_path
 from cudamatrix.lock.store import LockStore
 from cudamatrix.matrix.check import require_possible
@@ -47,7 +48,7 @@ def command(
         for warning in require_possible(matrix, row):
             note(warning.to_text())
         builder()  # Say that there is no engine before the lock downloads anything.
-        plan = Plan.of(matrix, row, store.current(row) if locked else store.ensure(row, registry_digest))
+        plan = Plan.of(matrix, row, store.current(row) if locked else store.ensure(row, EngineContainers()))
         write_text(dockerfile_path(matrix, row), plan.dockerfile)
         built = builder().build(plan)
         if record:

@@ -6,7 +6,7 @@ import click
 from cudamatrix.cli.common import json_option, matrix_option, one, show
 from cudamatrix.image.build.context import export_context
 from cudamatrix.image.build.plan import Plan
-from cudamatrix.image.engine import registry_digest
+from cudamatrix.image.containers import EngineContainers
 from cudamatrix.lock.store import LockStore
 from cudamatrix.matrix.load import load_matrix
 
@@ -20,7 +20,7 @@ def command(image_id: str, folder: Path, matrix_path: Path | None, as_json: bool
     """Write a folder that plain `docker build` builds offline to the same layers."""
     matrix = load_matrix(matrix_path)
     row = one(matrix, image_id)
-    plan = Plan.of(matrix, row, LockStore(matrix).ensure(row, registry_digest))
+    plan = Plan.of(matrix, row, LockStore(matrix).ensure(row, EngineContainers()))
     export_context(plan, folder)
     data = {"id": row.id, "context": str(folder), "inputs": plan.inputs}
     show(as_json, data, f"Build it with: docker build --network none -t {row.id} {shlex.quote(str(folder))}")

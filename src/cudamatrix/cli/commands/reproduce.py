@@ -6,7 +6,8 @@ import click
 from cudamatrix.cli.common import json_option, matrix_option, one, show
 from cudamatrix.image.build.plan import Plan
 from cudamatrix.image.build.reproduce import reproduce
-from cudamatrix.image.engine import connect, registry_digest
+from cudamatrix.image.containers import EngineContainers
+from cudamatrix.image.engine import connect
 from cudamatrix.lock.store import LockStore
 from cudamatrix.matrix.load import load_matrix
 
@@ -21,7 +22,7 @@ def command(image_id: str, matrix_path: Path | None, as_json: bool) -> int:
     """Rebuild every layer, and compare with the built image and the recorded id."""
     matrix = load_matrix(matrix_path)
     row = one(matrix, image_id)
-    rebuilt, comparisons = reproduce(connect(), Plan.of(matrix, row, LockStore(matrix).ensure(row, registry_digest)))
+    rebuilt, comparisons = reproduce(connect(), Plan.of(matrix, row, LockStore(matrix).ensure(row, EngineContainers())))
     lines = []
     for comparison in comparisons:
         lines.append(f"{comparison.status:<8} {comparison.name:<17} {comparison.detail}")

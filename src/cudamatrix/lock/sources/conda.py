@@ -2,7 +2,10 @@
 
 import asyncio
 import os
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Literal
 
 import rattler
 from rattler.exceptions import GatewayError, InvalidMatchSpecError, SolverError
@@ -14,6 +17,7 @@ from cudamatrix.logins import without_secrets
 from cudamatrix.rules.versions import Version
 
 GLIBC = "2.36"
+_PLATFORMS: list[Literal["linux-64", "noarch"]] = ["linux-64", "noarch"]
 
 
 def channel_url() -> str:
@@ -39,6 +43,40 @@ def solve(
     return _solve(fixed, cuda, [])
 
 
+def parse_spec(spec: str) -> tuple[str, str]:
+    """Split a spec into its name and its versions: plyfile=1.1 gives plyfile and 1.1.*."""
+    try:
+        parsed = rattler.MatchSpec(spec)
+    except InvalidMatchSpecError as error:
+        raise InputError(f"{spec[:60]!r} is not written as conda expects: {error}") from None
+    return re.split(r"[\s=<>!~]", spec)[0].lower(), str(parsed.version or "")
+
+
+def python_packages(names: Sequence[str]) -> dict[str, bool]:
+    """For each of the names that conda-forge has, tell whether it is a Python package."""
+    with _reading_index():
+        query = _gateway().query([rattler.Channel(channel_url())], _PLATFORMS, names, recursive=False)
+        records = [record for subdir in asyncio.run(query) for record in subdir]
+    newest = {record.name.normalized: record for record in sorted(records, key=lambda record: record.version)}
+    return {name: any(need.split()[0] == "python" for need in record.depends) for name, record in newest.items()}
+
+
+def _gateway() -> rattler.Gateway:
+    return rattler.Gateway(cache_dir=resolver_cache() / "conda")
+
+
+@contextmanager
+def _reading_index() -> Iterator[None]:
+    try:
+        yield
+    except InvalidMatchSpecError as error:
+        raise InputError(f"A package under `conda:` is not written as conda expects: {error}") from None
+    except SolverError as error:
+        raise FailedError(f"conda-forge has no set of packages for this row.\n{str(error)[:3000]}") from None
+    except GatewayError as error:
+        raise HostError(without_secrets(f"Cannot read conda-forge's index: {error}. Check the network.")) from None
+
+
 def _exactly(package: Package) -> str:
     build = package.filename.removesuffix(".conda").removesuffix(".tar.bz2").rpartition("-")[2]
     return f"{package.name} =={package.version} {build}"
@@ -46,13 +84,13 @@ def _exactly(package: Package) -> str:
 
 def _solve(specs: list[str], cuda: Version, constraints: list[str]) -> list[Package]:
     system = {"__unix": "0", "__linux": "5.10", "__glibc": GLIBC, "__cuda": str(cuda)}
-    try:
+    with _reading_index():
         records = asyncio.run(
             rattler.solve(
                 [rattler.Channel(channel_url())],
                 specs,
-                gateway=rattler.Gateway(cache_dir=resolver_cache() / "conda"),
-                platforms=["linux-64", "noarch"],
+                gateway=_gateway(),
+                platforms=_PLATFORMS,
                 constraints=[f"cuda-version {cuda}.*", f"cudatoolkit {cuda}.*", *constraints],
                 virtual_packages=[
                     rattler.GenericVirtualPackage(
@@ -62,12 +100,6 @@ def _solve(specs: list[str], cuda: Version, constraints: list[str]) -> list[Pack
                 ],
             )
         )
-    except InvalidMatchSpecError as error:
-        raise InputError(f"A package under `conda:` is not written as conda expects: {error}") from None
-    except SolverError as error:
-        raise FailedError(f"conda-forge has no set of packages for this row.\n{str(error)[:3000]}") from None
-    except GatewayError as error:
-        raise HostError(without_secrets(f"Cannot read conda-forge's index: {error}. Check the network.")) from None
     return [_pin(record) for record in sorted(records, key=lambda record: record.name.normalized)]
 
 

@@ -1,10 +1,12 @@
 """Debian 12's archive: where it is, and its package lists."""
 
+import gzip
 import lzma
 import os
 import re
 import shutil
 import subprocess
+from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
@@ -60,22 +62,45 @@ def mirrors(source: str, snapshot: str | None = None) -> list[str]:
     return [*on_host[:1], f"{SNAPSHOT_ARCHIVE}/{source}/{snapshot or _stamp(datetime.now(UTC))}"]
 
 
+def providers_of(libraries: Collection[str]) -> dict[str, str]:
+    """Find the package of Debian's main component that has each of these libraries, such as libGL.so.1."""
+    names = b"|".join(re.escape(name.encode()) for name in libraries)
+    line = re.compile(rb"\n(?:usr/)?lib/(?:x86_64-linux-gnu/(?:blas/|lapack/)?)?(" + names + rb") +(\S+)(?=\n)")
+    found: dict[str, list[str]] = {}
+    with gzip.open(_listed_file("debian", "main/Contents-amd64.gz")) as stream:
+        while block := stream.read(8 << 20) + stream.readline():
+            for name, places in line.findall(b"\n" + block):
+                found.setdefault(name.decode(), []).extend(p.rpartition("/")[2] for p in places.decode().split(","))
+    # Of several, the plain one has the shortest name: libavcodec59 beside libavcodec-extra59.
+    return {name: min(packages, key=lambda package: (len(package), package)) for name, packages in found.items()}
+
+
 @cache
 def read_index(source: DebianSource, component: str) -> list[Entry]:
-    folder = f"{mirrors(source)[0]}/dists/{SUITES[source]}"
-    release = _read_release(f"{folder}/InRelease")
-    name = f"{component}/binary-amd64/Packages.xz"
-    sha256 = next((entry["sha256"] for entry in release.get("SHA256", []) if entry["name"] == name), None)
-    if sha256 is None:
-        raise FailedError(without_secrets(f"{folder}/InRelease does not list {name}. Is this a Debian mirror?"))
+    release = _read_release(f"{_suite_url(source)}/InRelease")
     # Snapshots are taken every six hours, so the one of a day later has all that this release lists.
     snapshot = _stamp(min(parsedate_to_datetime(release["Date"]) + timedelta(days=1), datetime.now(UTC)))
-    with lzma.open(download([f"{folder}/{name}"], sha256, name), "rt", encoding="utf-8") as stream:
+    with lzma.open(_listed_file(source, f"{component}/binary-amd64/Packages.xz"), "rt", encoding="utf-8") as stream:
         # python-debian takes 20 times as long over these 60,000 paragraphs, whose wanted fields are all one line.
         paragraphs = "".join(filter(lambda line: line == "\n" or _FIELDS.match(line), stream)).split("\n\n")
     return [Entry(source, snapshot, dict(_FIELDS.findall(text))) for text in paragraphs if text.strip()]
 
 
+def _suite_url(source: DebianSource) -> str:
+    return f"{mirrors(source)[0]}/dists/{SUITES[source]}"
+
+
+def _listed_file(source: DebianSource, name: str) -> Path:
+    """Download a file that InRelease lists, and check its hash."""
+    folder = _suite_url(source)
+    listed = _read_release(f"{folder}/InRelease").get("SHA256", [])
+    sha256 = next((entry["sha256"] for entry in listed if entry["name"] == name), None)
+    if sha256 is None:
+        raise FailedError(without_secrets(f"{folder}/InRelease does not list {name}. Is this a Debian mirror?"))
+    return download([f"{folder}/{name}"], sha256, name)
+
+
+@cache
 def _read_release(url: str) -> Release:
     """Download InRelease, which has the hashes of the package lists. Check its signature, or else require TLS."""
     signed = get_bytes(url)

@@ -1,162 +1,183 @@
-"""Python package indexes, through uv, which knows their URLs and the user's settings for them."""
+"""Python package indexes: choose versions, list their files, and pin one file of each."""
 
-import json
 import os
 import re
-import subprocess
-import sys
-import tempfile
 import tomllib
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote
 
-from packaging import tags
 from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name, parse_wheel_filename
-from uv import find_uv_bin
+from packaging.utils import canonicalize_name
 
 from cudamatrix.errors import FailedError, HostError
-from cudamatrix.files import resolver_cache
+from cudamatrix.lock.sources import uv
+from cudamatrix.lock.sources.download import download_unpinned
+from cudamatrix.lock.sources.index_files import IndexFile, Release, read_release
 from cudamatrix.lock.sources.package import Package
-from cudamatrix.logins import without_secrets
+from cudamatrix.logins import expand_variables, without_secrets
+from cudamatrix.matrix.project.model import PackageIndex
 from cudamatrix.rules.versions import Version
 
-_GLIBC_MINOR = 36
-_TORCH_FAMILY = ("torch", "torchaudio", "torchvision")
-_UNREACHABLE = re.compile("failed to fetch|error sending request|dns error|network connectivity is disabled", re.I)
+TORCH_FAMILY = ("torch", "torchaudio", "torchvision")
+_PIN = re.compile(r"^([\w.-]+)==(\S+)(?:\s+# from (\S+))?", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The outcome of a resolution. `versions` and `sources` are by package name, and leave out direct URLs."""
+
+    versions: dict[str, str]
+    sources: dict[str, str]
+    missing_extras: Mapping[str, str]
 
 
 @dataclass(frozen=True)
 class Index:
-    """Resolves for an image's Python. With `torch_cuda`, torch comes from PyTorch's index for that CUDA."""
+    """The default index and the row's own, for an image's Python.
+
+    With `torch_cuda`, torch comes from PyTorch's index for that CUDA. `settings` are more of uv's settings.
+    Only with `source_archives` is a release without a wheel a candidate.
+    """
 
     python: Version
     torch_cuda: Version | None = None
+    indexes: tuple[PackageIndex, ...] = ()
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    source_archives: bool = False
+    from_torch_index: tuple[str, ...] = TORCH_FAMILY
 
     def resolve(
+        self, requirements: Sequence[str], *, constraints: Sequence[str] = (), prefer: Iterable[Package] = ()
+    ) -> list[Package]:
+        """Pin the requirements and all that they need."""
+        choice = self.choose(requirements, constraints, {package.name: package.version for package in prefer})
+        return [self.pin(release, choice.sources[release.name]) for release in self.releases(choice.versions)]
+
+    def choose(
         self,
         requirements: Sequence[str],
-        *,
-        constraints: Sequence[str] = (),
-        prefer: Iterable[Package] = (),
-        sdists: Sequence[str] = (),
-    ) -> list[Package]:
-        """Pin the requirements and all they need. Only the packages named in `sdists` may run code on this host."""
-        pins = [f"{package.name}=={package.version}" for package in prefer]
-        options = [f"--no-binary={name}" for name in sdists]
-        with tempfile.TemporaryDirectory(prefix="cudamatrix-") as folder:
-            # uv keeps the versions that it finds in its output file, unless they conflict.
-            output = Path(folder, "pins.txt")
-            output.write_text("\n".join(pins), encoding="utf-8")
-            self._compile(requirements, constraints, [*options, "-o", str(output), "--no-annotate"])
-            chosen = output.read_text(encoding="utf-8").splitlines()
-        return [self._pin(entry, sdists) for entry in self.listing(chosen, sdists)]
+        constraints: Sequence[str],
+        prefer: Mapping[str, str],
+        sdists: Iterable[str] = (),
+    ) -> Choice:
+        """Choose versions. Earlier requirements get their newest first. Packages in `sdists` take no wheel."""
+        options = ["--no-annotate", "--emit-index-annotation", *(f"--no-binary={name}" for name in sdists)]
+        pins = [f"{name}=={version}" for name, version in prefer.items()]
+        output = self._compile(requirements, {"constraint-dependencies": list(constraints)}, options, pins=pins)
+        found = _PIN.findall(output.text)
+        versions = {name: version for name, version, _ in found}
+        return Choice(versions, {name: self._source_of(url) for name, _, url in found}, output.missing_extras)
 
-    def urls(self, packages: Sequence[Package]) -> dict[Package, list[str]]:
-        """Where the configured indexes have these very files."""
-        pins = [f"{package.name}=={package.version}" for package in packages]
-        listed = self.listing(pins, [package.name for package in packages if package.kind == "sdist"])
-        urls = {_filename(file): _url(file) for entry in listed for file in _files_of(entry)}
-        if missing := [package.filename for package in packages if package.filename not in urls]:
-            raise HostError(f"The configured index lacks {', '.join(missing)}. Use another mirror, or lock again.")
-        return {package: [urls[package.filename]] for package in packages}
+    def releases(self, versions: Mapping[str, str], sdists: Iterable[str] = ()) -> list[Release]:
+        """List the files of these very versions."""
+        # With their metadata given, uv reads none of the files.
+        known = [{"name": name, "version": version} for name, version in versions.items()]
+        settings = {"dependency-metadata": known, "override-dependencies": []}
+        return self.listing([f"{name}=={version}" for name, version in versions.items()], sdists, settings)
 
-    def _pin(self, entry: dict[str, Any], sdists: Sequence[str]) -> Package:
-        file = entry["sdist"] if entry["name"] in sdists else self._best_wheel(entry)
-        if "sha256" not in file.get("hashes", {}):
-            raise FailedError(f"The index gives no SHA-256 for {_filename(file)}, so it cannot be pinned.")
+    def listing(
+        self, requirements: Sequence[str], sdists: Iterable[str] = (), settings: Mapping[str, Any] | None = None
+    ) -> list[Release]:
+        """List the files of each requirement's newest release, whatever that needs."""
+        options = ["--no-deps", *(f"--no-binary={name}" for name in sdists)]
+        output = self._compile(requirements, settings or {}, options, output="pylock.toml")
+        logins = [*(_url_of(index) for index in self.indexes), *_configured_urls()]
+        return [read_release(entry, logins) for entry in tomllib.loads(output.text).get("packages", [])]
+
+    def pin(self, release: Release, source: str, *, sdist: bool = False, hashes: Collection[str] = ()) -> Package:
+        """Pin the release's best file. If one of its files has one of the `hashes`, only those count."""
+        files = list(filter(None, [release.sdist])) if sdist else release.candidates(self.python)
+        if not files:
+            raise FailedError(f"{release.name} {release.version} has no file for Python {self.python} on linux/amd64.")
+        file = _with_hash(next((file for file in files if file.sha256 in hashes), files[0]))
+        assert file.sha256
         return Package(
-            source="pytorch" if self.torch_cuda and entry["name"] in _TORCH_FAMILY else "pypi",
-            name=entry["name"],
-            version=entry["version"],
-            path=_filename(file),
-            sha256=file["hashes"]["sha256"],
-            size=file.get("size"),
+            source=source,
+            name=release.name,
+            version=release.version,
+            path=file.name,
+            sha256=file.sha256,
+            size=file.size,
         )
 
-    def listing(self, pins: Sequence[str], sdists: Sequence[str]) -> list[dict[str, Any]]:
-        """The files of these requirements alone, whatever they need, as entries of a pylock.toml."""
-        options = ["--no-deps", "--format=pylock.toml", *(f"--no-binary={name}" for name in sdists)]
-        return list(tomllib.loads(self._compile(pins, (), options)).get("packages", []))
+    def urls(self, packages: Sequence[Package]) -> dict[Package, list[str]]:
+        """Find these very files on the indexes."""
+        found: dict[str, str] = {}
+        left = list(packages)
+        while left:
+            # One call of uv takes one version of a package, and builds may need others than the image has.
+            batch = {package.name: package for package in left}
+            sdists = [name for name, package in batch.items() if package.kind == "sdist"]
+            for release in self.releases({name: package.version for name, package in batch.items()}, sdists):
+                found |= {file.name: file.url for file in release.files}
+            left = [package for package in left if batch[package.name] != package]
+        if missing := [package.filename for package in packages if package.filename not in found]:
+            raise HostError(f"The configured index lacks {', '.join(missing)}. Use another mirror, or lock again.")
+        return {package: [found[package.filename]] for package in packages}
 
-    def _best_wheel(self, entry: dict[str, Any]) -> dict[str, Any]:
-        platforms = [f"manylinux_2_{minor}_x86_64" for minor in range(_GLIBC_MINOR, 4, -1)]
-        platforms += ["manylinux2014_x86_64", "manylinux2010_x86_64", "manylinux1_x86_64", "linux_x86_64"]
-        python = self.python.parts[:2]
-        name = f"cp{python[0]}{python[1]}"
-        abi = name + ("m" if python < (3, 8) else "")
-        wheels = sorted(entry.get("wheels", []), key=lambda w: parse_wheel_filename(_filename(w))[2], reverse=True)
-        by_tag = {tag: wheel for wheel in reversed(wheels) for tag in parse_wheel_filename(_filename(wheel))[3]}
-        for tag in (*tags.cpython_tags(python, [abi], platforms), *tags.compatible_tags(python, name, platforms)):
-            if tag in by_tag:
-                return dict(by_tag[tag])
-        raise FailedError(f"{entry['name']} {entry['version']} has no wheel for Python {self.python} on linux/amd64.")
-
-    def _compile(self, requirements: Sequence[str], constraints: Sequence[str], options: Sequence[str]) -> str:
-        with tempfile.TemporaryDirectory(prefix="cudamatrix-") as folder:
-            project, limits = Path(folder, "pyproject.toml"), Path(folder, "constraints.txt")
-            project.write_text(self._project(requirements), encoding="utf-8")
-            limits.write_text("\n".join(constraints), encoding="utf-8")
-            command = [
-                *(find_uv_bin(), "pip", "compile", str(project), f"--constraints={limits}", "--quiet", "--no-header"),
-                *(f"--python={sys.executable}", f"--python-version={self.python}", "--only-binary=:all:"),
-                f"--python-platform=x86_64-manylinux_2_{_GLIBC_MINOR}",
-                *options,
-            ]
-            if self.torch_cuda and not os.environ.get("CUDAMATRIX_TORCH_MIRROR"):
-                command.append(f"--torch-backend={self._backend()}")
-            result = subprocess.run(command, capture_output=True, encoding="utf-8", env=_environment(), check=False)
-        if result.returncode == 0:
-            return result.stdout
-        said = without_secrets(result.stderr.strip())[-3000:]
-        if _UNREACHABLE.search(said):
-            mirror = "CUDAMATRIX_TORCH_MIRROR or UV_DEFAULT_INDEX" if self.torch_cuda else "UV_DEFAULT_INDEX"
-            raise HostError(f"Cannot reach a Python package index. Check the network, or set {mirror}.\n{said}")
-        if "no usable wheels" in said:
-            said += "\nTo build such a package from source in the image, name it under `sdist:`."
-        raise FailedError(f"The row's Python packages cannot be installed together [version-conflict].\n{said}")
-
-    def _project(self, requirements: Sequence[str]) -> str:
-        """A pyproject.toml, since only that lets one index serve torch and no other package."""
-        text = f'[project]\nname = "the-row"\nversion = "0"\ndependencies = {json.dumps(list(requirements))}\n'
+    def _compile(
+        self, requirements: Sequence[str], settings: Mapping[str, Any], options: Sequence[str], **more: Any
+    ) -> uv.Output:
+        indexes = list(self.indexes)
+        options = [*options] if self.source_archives else ["--only-binary=:all:", *options]
         if self.torch_cuda and (mirror := os.environ.get("CUDAMATRIX_TORCH_MIRROR")):
-            names = {canonicalize_name(Requirement(text).name) for text in requirements}
-            url = json.dumps(f"{mirror.rstrip('/')}/{self._backend()}")
-            text += f'[[tool.uv.index]]\nname = "pytorch"\nurl = {url}\nexplicit = true\n[tool.uv.sources]\n'
-            text += "".join(f'{name} = {{ index = "pytorch" }}\n' for name in _TORCH_FAMILY if name in names)
-        return text
+            url = f"{mirror.rstrip('/')}/{self._backend}"
+            indexes.append(PackageIndex("pytorch", url, role="explicit", packages=self.from_torch_index))
+        elif self.torch_cuda:
+            options.append(f"--torch-backend={self._backend}")
+        names = {canonicalize_name(Requirement(text).name) for text in requirements}
+        tables = {
+            "index": [_table(index) for index in indexes],
+            "sources": {name: {"index": index.name} for index in indexes for name in index.packages if name in names},
+        }
+        if self.indexes:
+            # The stack's pins must be found even where a vendor's index has other versions of those names.
+            merged = any(index.role == "merged" for index in self.indexes)
+            options.append(f"--index-strategy=unsafe-{'best' if merged else 'first'}-match")
+        return uv.pip_compile(self.python, requirements, {**self.settings, **tables, **settings}, options, **more)
 
+    def _source_of(self, url: str) -> str:
+        if self.torch_cuda and url.rstrip("/").endswith(f"/{self._backend}"):
+            return "pytorch"
+        return next((index.name for index in self.indexes if _plain(_url_of(index)) == _plain(url)), "pypi")
+
+    @property
     def _backend(self) -> str:
         return f"cu{str(self.torch_cuda).replace('.', '')}"
 
 
-def _environment() -> dict[str, str]:
-    defaults = {"UV_CACHE_DIR": str(resolver_cache() / "uv"), "UV_HTTP_TIMEOUT": "180"}
-    if "PIP_INDEX_URL" in os.environ and "UV_INDEX_URL" not in os.environ:
-        defaults["UV_DEFAULT_INDEX"] = os.environ["PIP_INDEX_URL"]
-    inherited = {name: value for name, value in os.environ.items() if name != "UV_TORCH_BACKEND"}
-    return defaults | inherited | {"UV_PYTHON_DOWNLOADS": "never", "NO_COLOR": "1"}
+def _table(index: PackageIndex) -> dict[str, Any]:
+    return {
+        "name": index.name,
+        "url": _url_of(index),
+        "format": "flat" if index.flat else "simple",
+        "explicit": index.role == "explicit",
+        # Few indexes but PyPI give the day of an upload, and uv would drop every file that has none.
+        "exclude-newer": False,
+    }
 
 
-def _files_of(entry: dict[str, Any]) -> list[dict[str, Any]]:
-    return [*entry.get("wheels", []), *([entry["sdist"]] if "sdist" in entry else [])]
+def _url_of(index: PackageIndex) -> str:
+    """Return the index's URL with its login, which may be in the variables that uv reads for it."""
+    url, prefix = expand_variables(index.url), f"UV_INDEX_{re.sub('[^A-Z0-9]', '_', index.name.upper())}"
+    login = [quote(os.environ.get(f"{prefix}_{part}", ""), safe="") for part in ("USERNAME", "PASSWORD")]
+    return without_secrets(url).replace("://", f"://{':'.join(login)}@", 1) if any(login) else url
 
 
-def _filename(file: dict[str, Any]) -> str:
-    return str(file.get("name") or unquote(urlsplit(_url(file)).path.rpartition("/")[2]))
+def _plain(url: str) -> str:
+    return (Path(url).as_uri() if url.startswith("/") else without_secrets(url)).rstrip("/").lower()
 
 
-def _url(file: dict[str, Any]) -> str:
-    """The file's URL, with the login that uv leaves out, if an index on that host is configured with one."""
-    if not file.get("url", "").startswith("http"):
-        raise FailedError(f"uv chose the local file {file.get('path') or file.get('url')}. A lock needs an index.")
-    url = urlsplit(file["url"])
-    for name, value in _environment().items():
-        if re.fullmatch(r"UV_(DEFAULT_INDEX|INDEX|(EXTRA_)?INDEX_URL)|CUDAMATRIX_TORCH_MIRROR", name):
-            for scheme, login, host in re.findall(r"(https?)://([^/\s]+)@([^/\s]+)", value):
-                if (scheme, host) == (url.scheme, url.netloc):
-                    return str(url._replace(netloc=f"{login}@{host}").geturl())
-    return str(url.geturl())
+def _configured_urls() -> list[str]:
+    names = re.compile(r"UV_(DEFAULT_INDEX|INDEX|(EXTRA_)?INDEX_URL)|CUDAMATRIX_TORCH_MIRROR")
+    return [value for name, value in uv.environment().items() if names.fullmatch(name)]
+
+
+def _with_hash(file: IndexFile) -> IndexFile:
+    if file.sha256:
+        return file
+    path = download_unpinned(file.url, file.name)
+    return IndexFile(file.name, file.url, path.name, path.stat().st_size, file.uploaded)

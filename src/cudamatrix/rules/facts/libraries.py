@@ -8,7 +8,7 @@ from pydantic import Field
 
 from cudamatrix.rules.facts import Record, Regex, VersionText, load_facts
 
-Group = Literal["driver", "cuda", "core", "torch", "tensorrt"]
+Group = Literal["driver", "cuda", "core", "torch", "tensorrt", "base"]
 
 
 class Library(Record):

@@ -1,9 +1,11 @@
 """Where CUDA's libraries come from, and what is known about particular packages. packages.toml explains the fields."""
 
+import re
 from functools import cache
 
 from cudamatrix.findings import Cause
 from cudamatrix.rules.facts import Record, Regex, VersionText, load_facts
+from cudamatrix.rules.facts.libraries import stem
 
 
 class Supply(Record):
@@ -18,6 +20,25 @@ class Supply(Record):
 class TorchPin(Record):
     torch: str
     requirement: str
+    optional: bool = False
+
+
+class OlderGpus(Record):
+    below_sm: int
+    specifier: str
+
+
+class Provider(Record):
+    library: Regex
+    package: str
+    extra: str | None = None
+    by_release: bool = False
+    older_gpus: OlderGpus | None = None
+
+
+class Opens(Record):
+    package: str
+    libraries: tuple[str, ...]
 
 
 class OpenedName(Record):
@@ -33,6 +54,7 @@ class Refusal(Record):
     pattern: Regex
     reason: str
     remedy: str
+    on_pypi: bool = False
 
 
 class Conflict(Record):
@@ -49,6 +71,9 @@ class PtxUsers(Record):
 class PackageFacts(Record):
     supply: Supply
     pins: tuple[TorchPin, ...]
+    providers: tuple[Provider, ...]
+    opens: tuple[Opens, ...]
+    pypi_names: dict[str, str]
     opened_names: tuple[OpenedName, ...]
     named_for_cuda: tuple[CudaName, ...]
     refused: tuple[Refusal, ...]
@@ -62,3 +87,18 @@ class PackageFacts(Record):
 @cache
 def package_facts() -> PackageFacts:
     return load_facts("packages", PackageFacts)
+
+
+def provider_of_library(name: str) -> Provider | None:
+    """Find the wheel that has a library such as libcudnn.so.9."""
+    return next((p for p in package_facts().providers if re.fullmatch(p.library, stem(name))), None)
+
+
+def provider_named(package: str) -> Provider | None:
+    """Find the entry for a wheel such as nvidia-cudnn-cu12."""
+    return next((p for p in package_facts().providers if p.package == without_cuda(package)), None)
+
+
+def without_cuda(package: str) -> str:
+    """Remove the CUDA release from a name: nvidia-nccl-cu12 gives nvidia-nccl."""
+    return re.sub(r"-cu(da)?\d{2}[x\d]?(?=-|$)", "", package)

@@ -1,0 +1,159 @@
+"""What a wheel's binaries need from outside it. Its metadata does not say, so they are read, once for each hash."""
+
+import io
+import re
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from cudamatrix.errors import FailedError
+from cudamatrix.files import resolver_cache, write_text
+from cudamatrix.lock.sources.download import cached_path
+from cudamatrix.lock.sources.package import Package
+from cudamatrix.rules.binaries import elf
+from cudamatrix.rules.binaries.dynamic import Dynamic, read_dynamic
+from cudamatrix.rules.binaries.window import UnreadableError, Window
+from cudamatrix.rules.facts.libraries import belongs, is_ignored, library_facts
+
+# Raise it when the summary of the same wheel would differ.
+_FORMAT = 1
+MAX_FILE = 8 << 30
+_EM_X86_64 = 62
+_LIBRARY = re.compile(r"\.so(\.\d+)*$")
+_OPENED = re.compile(rb"lib(?:cu|nv|nccl)\w{0,30}\.so(?:\.\d{1,3}){1,2}(?=\0)")
+_PINS_TORCH = re.compile(rb"^Requires-Dist: torch ?\(?(==|~=)[^;\n]*(;(?![^\n]*extra)[^\n]*)?$", re.MULTILINE)
+# Smaller ones only declare a namespace, which many wheels share.
+_REAL_MODULE = 400
+
+
+class SharedObject(BaseModel):
+    """`opened` are CUDA libraries that a binary with GPU code names in its text, as it would for dlopen."""
+
+    path: str
+    soname: str
+    needed: tuple[str, ...]
+    opened: tuple[str, ...] = ()
+    torch_symbols: tuple[str, ...] = ()
+    has_gpu_code: bool = False
+    is_extension: bool = False
+
+
+class WheelContents(BaseModel):
+    objects: tuple[SharedObject, ...] = ()
+    # The top-level packages that it installs.
+    modules: tuple[str, ...] = ()
+    # Its metadata ties it to a release of torch.
+    pins_torch: bool = False
+
+
+class _Symbols(BaseModel):
+    names: frozenset[str]
+
+
+def cached_contents(package: Package) -> WheelContents | None:
+    with suppress(OSError, ValidationError):
+        return WheelContents.model_validate_json(_summary_path(package, "contents").read_bytes())
+    return None
+
+
+def read_contents(package: Package) -> WheelContents:
+    """Summarise a wheel that is in the download cache."""
+    objects, defined = [], set[str]()
+    torch_symbol = re.compile(f"{library_facts().symbols.torch}|torch_[a-z]".encode())
+    with _open(package) as wheel:
+        for path, file, dynamic in _shared_objects(wheel, ""):
+            links_torch = any(belongs(name, "torch") for name in dynamic.needed)
+            has_gpu_code = bool(file.named(b".nv_fatbin"))
+            symbols = (name for name, _ in dynamic.imports() if torch_symbol.match(name)) if links_torch else ()
+            exports = [name for name, _ in dynamic.exports() if name.startswith(b"PyInit_") or torch_symbol.match(name)]
+            defined.update(name.decode("ascii", "replace") for name in exports)
+            objects.append(
+                SharedObject(
+                    path=path,
+                    soname=dynamic.soname or path.rpartition("/")[2],
+                    needed=dynamic.needed,
+                    opened=_opened(file, dynamic) if has_gpu_code else (),
+                    torch_symbols=tuple(name.decode("ascii", "replace") for name in symbols),
+                    has_gpu_code=has_gpu_code,
+                    is_extension=any(name.startswith(b"PyInit_") for name in exports),
+                )
+            )
+        for obj in objects:
+            obj.torch_symbols = tuple(name for name in obj.torch_symbols if name not in defined)
+        members = wheel.infolist()
+        tops = (m.filename.partition("/") for m in members if m.file_size > _REAL_MODULE)
+        metadata = (wheel.read(m) for m in members if re.fullmatch(r"[^/]+\.dist-info/METADATA", m.filename))
+        contents = WheelContents(
+            objects=tuple(objects),
+            modules=tuple(top for top, _, rest in tops if rest == "__init__.py"),
+            pins_torch=any(_PINS_TORCH.search(text.replace(b"\r", b"")) for text in metadata),
+        )
+    write_text(_summary_path(package, "contents"), contents.model_dump_json())
+    return contents
+
+
+def cached_exports(torch: Package) -> frozenset[str] | None:
+    with suppress(OSError, ValidationError):
+        return _Symbols.model_validate_json(_summary_path(torch, "exports").read_bytes()).names
+    return None
+
+
+def read_exports(torch: Package) -> frozenset[str]:
+    """List the symbols that torch's libraries define. The wheel must be in the download cache."""
+    with _open(torch) as wheel:
+        libraries = _shared_objects(wheel, "torch/lib/lib(torch|c10)")
+        names = frozenset(name.decode("ascii", "replace") for *_, dynamic in libraries for name, _ in dynamic.exports())
+    write_text(_summary_path(torch, "exports"), _Symbols(names=names).model_dump_json())
+    return names
+
+
+def _summary_path(package: Package, kind: str) -> Path:
+    return resolver_cache() / "wheels" / f"{package.sha256}.{kind}{_FORMAT}.json"
+
+
+@contextmanager
+def _open(package: Package) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(cached_path(package.sha256)) as wheel:
+            yield wheel
+    except (zipfile.BadZipFile, zlib.error, EOFError, UnreadableError) as error:
+        raise FailedError(f"Cannot read {package.filename}: {error}") from None
+
+
+def _shared_objects(wheel: zipfile.ZipFile, start: str) -> Iterator[tuple[str, elf.Elf, Dynamic]]:
+    """Unpack one library at a time. One that cannot be read is left to the audit, which reports it."""
+    for member in wheel.infolist():
+        path = member.filename
+        if (
+            not (_LIBRARY.search(path) and re.match(start, path))
+            or is_ignored(f"/{path}")
+            or member.file_size > MAX_FILE
+        ):
+            continue
+        with wheel.open(member) as stream, tempfile.SpooledTemporaryFile(16 << 20) as copy:
+            if stream.read(len(elf.MAGIC_64)) != elf.MAGIC_64:
+                continue
+            stream.seek(0)
+            shutil.copyfileobj(stream, copy, 1 << 20)
+            try:
+                file = elf.read_elf(Window(copy, 0, copy.tell()))
+                dynamic = read_dynamic(file, io.BytesIO()) if file.machine == _EM_X86_64 else None
+            except UnreadableError:
+                continue
+            if dynamic:
+                yield path, file, dynamic
+
+
+def _opened(file: elf.Elf, dynamic: Dynamic) -> tuple[str, ...]:
+    names: set[bytes] = set()
+    step = 8 << 20
+    for text in map(file.content, file.named(b".rodata")):
+        for offset in range(0, text.size, step):
+            names.update(_OPENED.findall(text.read(offset, min(step + 64, text.size - offset), "its text")))
+    return tuple(sorted({name.decode() for name in names} - set(dynamic.needed)))
