@@ -11,6 +11,8 @@ from cudamatrix.image.engine import connect
 from cudamatrix.matrix.load import load_matrix
 from support import cli, unavailable, write_matrix
 from support.images import removing_made_images
+from support.indexes import CUDA, Indexes
+from support.packages import index
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
@@ -101,3 +103,26 @@ def project(engine, made_images, small, tmp_path):
     made_images.add_project(tmp_path)
     for tag in own.tags:
         engine.remove(tag)
+
+
+@pytest.fixture
+def indexes(tmp_path):
+    """Indexes on loopback, and a folder for the matrix. Debian and Python come from the shipped locks."""
+    served = Indexes(tmp_path)
+    for name in ("pip", "numpy", "six", "wheel", "ninja"):
+        served.add(name, "1.0")
+    served.add("setuptools", "60.0")
+    for name in CUDA:
+        served.add(name, "12.6.1")
+        served.add(name, "12.8.1")
+    served.add("cuda-toolkit", "12.6.0", [f"{name}==12.6.1" for name in CUDA])
+    served.add("torch", "2.8.0", [f"{name}==12.8.1" for name in CUDA])
+    served.add("torch", "2.8.0+cu126", [f"{name}==12.6.1" for name in CUDA], {"torch/a.py": "# 12.6"}, "whl/cu126")
+    served.add("numpy", "9.0", where="whl/cu126")
+    with index(served.files) as served.url:
+        served.env = {
+            "UV_DEFAULT_INDEX": f"{served.url}/simple",
+            "UV_NO_CACHE": "1",
+            "CUDAMATRIX_TORCH_MIRROR": f"{served.url}/whl",
+        }
+        yield served

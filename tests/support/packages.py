@@ -4,6 +4,7 @@ import io
 import json
 import tarfile
 import zipfile
+from base64 import b64encode
 from contextlib import contextmanager
 from hashlib import sha256
 from http.server import BaseHTTPRequestHandler
@@ -50,11 +51,13 @@ def conda_package(files, paths=(), link=None):
 
 
 @contextmanager
-def index(files):
+def index(files, login=None):
     """A simple index of `files`, a live map from paths such as simple/six-1.0-py3-none-any.whl to their content."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
+            if login and self.headers["Authorization"] != f"Basic {b64encode(login.encode()).decode()}":
+                return self.send_error(401)
             path = self.path.strip("/").replace("%2B", "+")
             folder, _, project = path.rpartition("/")
             names = [name for name in files if name.startswith(f"{folder}/{project.replace('-', '_')}-")]
@@ -65,6 +68,7 @@ def index(files):
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
             self.wfile.write(body if self.command == "GET" else b"")
+            return None
 
         do_HEAD = do_GET
 

@@ -69,7 +69,7 @@ def _judge_row(row: Row) -> Iterator[Finding]:
         exact = [s.version for s in requirement.specifier if s.operator == "==" and "*" not in s.version]
         name = canonicalize_name(requirement.name)
         packages[name] = exact[0] if exact else packages.get(name)
-    yield from judge_packages(row.stack, packages)
+    yield from judge_packages(row.stack, packages, has_indexes=bool(row.dependencies.indexes))
 
     torch = row.stack.torch
     for requirement in requirements:

@@ -10,6 +10,9 @@ from cudamatrix.rules.facts.packages import package_facts, provider_named, witho
 from cudamatrix.rules.stack import Stack, judge_ptx
 from cudamatrix.rules.versions import Version
 
+# The release to suggest for a package that tells only the major one.
+USUAL_RELEASE = {"10": "10.2", "11": "11.8", "12": "12.6", "13": "13.0"}
+
 
 def judge_packages(
     stack: Stack, packages: Mapping[str, str | None], *, has_indexes: bool = False, asked: Collection[str] | None = None

@@ -38,7 +38,7 @@ def test_each_is_built_with_its_own_tools_and_an_edit_rebuilds_only_the_project(
     seen = json.loads(project.run(f"python -c '{code}'"))
     assert seen == [[1, False, "3", "0"], [2, True, "4", "0"], [1, True, "0.0.0", "0"]]
     assert project.run("ls /src/app").split() == ["made.py", "matrix.yaml", "name", "own.py", "pyproject.toml"]
-    assert "tool" not in project.run("test ! -e /build; pip list")
+    assert "tool" not in project.run("test ! -e /build; pip list").split()
 
     (project.folder / "code.py").write_text(f"# {uuid.uuid4().hex}")
     lines = project.cli("build", project.id, status=0).err.splitlines()

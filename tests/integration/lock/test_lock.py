@@ -13,51 +13,8 @@ from cudamatrix.lock.model import read_lock
 from cudamatrix.lock.sources.debian import Entry
 from cudamatrix.lock.sources.debian_solver import Archive
 from support import ROOT, cli, write_matrix
-from support.packages import index, tarred, wheel
-
-PASCAL = "cuda: 12.6, torch: 2.8.0, arch: 61"
-CUDA = [f"nvidia-{name}-cu12" for name in ("cuda-runtime", "cuda-nvrtc", "cublas")]
-
-
-class Indexes:
-    def __init__(self, folder):
-        self.folder, self.files, self.env = folder, {}, {}
-
-    def add(self, name, version, requires=(), files=None, where="simple"):
-        filename, data = wheel(name, version, files, requires)
-        self.files[f"{where}/{filename}"] = data
-
-    def run(self, *arguments, status=0):
-        return cli(*arguments, cwd=self.folder, env=self.env, status=status)
-
-    def lock(self, row, *options):
-        write_matrix(self.folder, f"{{{row}}}")
-        (entry,) = self.run("lock", "--json", *options).json["images"]
-        return read_lock(self.folder / entry["lock"])
-
-
-@pytest.fixture
-def indexes(tmp_path):
-    served = Indexes(tmp_path)
-    for name in ("pip", "numpy", "setuptools", "wheel", "six"):
-        served.add(name, "1.0")
-    for name in CUDA:
-        served.add(name, "12.6.1")
-        served.add(name, "12.8.1")
-    served.add("torch", "2.8.0", [f"{name}==12.8.1" for name in CUDA])
-    served.add("torch", "2.8.0+cu126", [f"{name}==12.6.1" for name in CUDA], {"torch/a.py": "# 12.6"}, "whl/cu126")
-    served.add("numpy", "9.0", where="whl/cu126")
-    with index(served.files) as address:
-        served.env = {
-            "UV_DEFAULT_INDEX": f"{address}/simple",
-            "UV_NO_CACHE": "1",
-            "CUDAMATRIX_TORCH_MIRROR": f"{address}/whl",
-        }
-        yield served
-
-
-def versions(lock, layer):
-    return {package.name: package.version for package in lock.layers.get(layer, ())}
+from support.indexes import COMPILES, CUDA, PASCAL, versions
+from support.packages import tarred
 
 
 def test_torch_for_another_cuda_comes_from_pytorchs_index_and_nothing_else_does(indexes):
@@ -110,7 +67,7 @@ def test_upgrade_takes_the_newest(indexes):
         ("[newer]", "cannot be installed together"),
         ("[paddlex, paddlepaddle-gpu]", r"paddlex 3.0 and paddlepaddle-gpu 2.6.2 exclude each other"),
         ("[older]", "nvidia-cublas-cu11 is for CUDA 11"),
-        ("[source]", "name it under `sdist:`"),
+        ("[source]", "name them under `sdist:`"),
     ],
 )
 def test_a_conflict_fails_in_plain_words_and_writes_nothing(indexes, pip, message):
@@ -119,8 +76,8 @@ def test_a_conflict_fails_in_plain_words_and_writes_nothing(indexes, pip, messag
     indexes.add("nvidia-cublas-cu11", "11.1")
     indexes.add("paddlex", "3.0")
     indexes.add("paddlepaddle-gpu", "2.6.2")
-    setup = f"open({str(indexes.folder / 'ran')!r}, 'w')".encode()
-    indexes.files["simple/source-1.0.tar.gz"] = tarred({"source-1.0/setup.py": setup}, "w:gz")
+    setup = f"open({str(indexes.folder / 'ran')!r}, 'w')\n{COMPILES}"
+    indexes.add_sdist("source", "1.0", setup, {"a.c": ""})
     write_matrix(indexes.folder, f"{{{PASCAL}, pip: {pip}}}")
     assert re.search(message, indexes.run("lock", status=1).err)
     assert [path.name for path in indexes.folder.iterdir()] == ["matrix.yaml"]

@@ -16,10 +16,13 @@ _PIN_HEAD = """\
 """
 
 
-def start_project(folder: Path, source: str | None) -> tuple[list[Path], list[Path]]:
-    """Write the missing starter files, and return (written, already there). The workflows install `source`."""
+def start_project(folder: Path, source: str | None, matrix: str | None = None) -> tuple[list[Path], list[Path]]:
+    """Write the missing starter files, and return (written, already there).
+
+    The workflows install `source`. `matrix` is the text of matrix.yaml, in place of the example.
+    """
     texts = {
-        "matrix.yaml": (_FILES / "matrix.yaml").read_text(encoding="utf-8"),
+        "matrix.yaml": matrix or (_FILES / "matrix.yaml").read_text(encoding="utf-8"),
         "matrix.schema.json": json.dumps(json_schema(), indent=2) + "\n",
         "noxfile.py": (_FILES / "noxfile.py.txt").read_text(encoding="utf-8"),
         **{

@@ -8,6 +8,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -50,6 +51,10 @@ class WheelContents(BaseModel):
     modules: tuple[str, ...] = ()
     # Its metadata ties it to a release of torch.
     pins_torch: bool = False
+
+    @cached_property
+    def by_name(self) -> dict[str, SharedObject]:
+        return {name: obj for obj in self.objects for name in (obj.soname, obj.path.rpartition("/")[2])}
 
 
 class _Symbols(BaseModel):

@@ -73,7 +73,7 @@ def objects_of(package: Package, contents: WheelContents) -> list[SharedObject]:
 
 def cuda_libraries(obj: SharedObject, contents: WheelContents) -> list[str]:
     """List the CUDA libraries that the binary takes from outside its wheel, and a private runtime beside torch."""
-    own = {other.soname for other in contents.objects}
+    own = contents.by_name
     # Two runtimes in one process work, but torch's extensions refuse another major release than torch's.
     with_torch = any(belongs(name, "torch") for name in obj.needed)
     names = [n for n in (*obj.needed, *obj.opened) if n not in own or (with_torch and n.startswith("libcudart"))]
@@ -99,7 +99,7 @@ def wanted_cuda_libraries(
 
 def wanted_system_libraries(contents: WheelContents) -> list[str]:
     """List the other libraries that the wheel's modules load. Plug-ins that no module links do not count."""
-    by_name = {name: obj for obj in contents.objects for name in (obj.soname, obj.path.rpartition("/")[2])}
+    by_name = contents.by_name
     queue = [obj for obj in contents.objects if obj.is_extension] or list(contents.objects)
     queue = [obj for obj in queue if not is_plug_in(f"/{obj.path}")]
     seen: set[str] = set()

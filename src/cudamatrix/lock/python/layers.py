@@ -203,7 +203,7 @@ def _finish(selection: Selection, reader: SourceReader) -> PythonLayers:
         _add_source(job, solver.index, result, source, project, image)
     job.notes += [f"{p.name} {p.version} has no wheel. It is pure Python, and is built in the image." for p in unnamed]
 
-    provided = {obj.soname for contents in selection.contents.values() for obj in contents.objects}
+    provided = {name for contents in selection.contents.values() for name in contents.by_name}
     for package, contents in selection.contents.items():
         for name in wanted_system_libraries(contents):
             if name not in provided:

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 
-from cudamatrix.console import note
 from cudamatrix.findings import Finding
 from cudamatrix.lock.fetch import download_all
 from cudamatrix.lock.job import LockJob
@@ -20,11 +19,9 @@ from cudamatrix.lock.sources.uv import ConflictError
 from cudamatrix.lock.sources.wheels import Choice
 from cudamatrix.lock.system_layers import uses_cudatoolkit
 from cudamatrix.rules.facts.packages import Provider, provider_named
-from cudamatrix.rules.packages import other_cuda, twin_of
+from cudamatrix.rules.packages import USUAL_RELEASE, other_cuda, twin_of
 
 MAX_STEPS = 40
-# The release to suggest for a wheel that tells only its major one.
-_USUAL_RELEASE = {11: "11.8", 12: "12.6", 13: "13.0"}
 
 
 @dataclass
@@ -119,7 +116,6 @@ class Selection:
         before, package, excluded = self.choice, first, list[str]()
         current: Misfit | None = fault
         while current and current.too_new and not package.key and len(excluded) < MAX_STEPS:
-            note(f"  {package.name} {package.version} {current.reason}")
             # No release of another CUDA's library fits, so whatever brings it has to move.
             excluded.append(
                 f"{package.name}<0" if provider_named(package.name) else f"{package.name}!={package.version}"
@@ -154,9 +150,8 @@ class Selection:
         message = f"{package.name} {package.version} {fault.reason}."
         finding = Finding(fault.cause, "error" if is_error else "warning", message, remedy=remedy, subject=package.name)
         if is_error:
-            raise self.job.refusal(
-                finding, changes={"cuda": _USUAL_RELEASE[fault.cuda]} if fault.cuda in _USUAL_RELEASE else None
-            )
+            usual = USUAL_RELEASE.get(str(fault.cuda))
+            raise self.job.refusal(finding, changes={"cuda": usual} if usual else None)
         self.job.warn(finding)
 
     def _add_cuda_libraries(self) -> bool:

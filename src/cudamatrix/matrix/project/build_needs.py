@@ -10,6 +10,7 @@ from packaging.utils import canonicalize_name
 
 from cudamatrix.errors import InputError
 from cudamatrix.matrix.project.model import Compiles
+from cudamatrix.matrix.project.opt_in import extensions_are_opt_in
 from cudamatrix.matrix.project.setup_fields import Fields, requirement_lines, table
 from cudamatrix.matrix.project.setup_script import parsed
 from cudamatrix.matrix.project.source_files import SourceFiles
@@ -76,6 +77,8 @@ def compiles(files: SourceFiles, document: dict[str, Any], backend: str, fields:
     if backend == "maturin" or "setuptools-rust" in tools or re.search(r"\bRustExtension\b", code):
         return "rust"
     native = bool(tools & _ASKED_LATER.keys()) or bool(re.search(r"\b(from|import) skbuild\b", code))
+    if not native and extensions_are_opt_in(parsed(scripts.get("setup.py", "")) or ast.Pass()):
+        return None
     has_c = any(name.lower().endswith(_C_SOURCES) for name in files.names)
     extensions = [key for key in ("ext_modules", "cffi_modules", "libraries") if fields.get(key)]
     hooks = table(document, "tool", "hatch", "build", "targets", "wheel", "hooks")
