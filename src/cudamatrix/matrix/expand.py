@@ -8,11 +8,11 @@ from pathlib import Path
 from cudamatrix.errors import InputError
 from cudamatrix.matrix.document import Location, Node
 from cudamatrix.matrix.model import Row
-from cudamatrix.matrix.project.conflicts import Chosen
 from cudamatrix.matrix.project.files import Files
 from cudamatrix.matrix.project.model import PackageIndex
 from cudamatrix.matrix.project.reading import Inputs, Placed
-from cudamatrix.matrix.project.settle import Given, settle
+from cudamatrix.matrix.project.row.conflicts import Chosen
+from cudamatrix.matrix.project.row.settle import Given, settle
 from cudamatrix.matrix.schema import RowEntry
 from cudamatrix.rules.facts.torch import torch_release
 from cudamatrix.rules.stack import Stack

@@ -13,7 +13,7 @@ from cudamatrix.matrix.document import MAX_BYTES, Node, parse_document
 from cudamatrix.matrix.expand import Document, expand_entry
 from cudamatrix.matrix.model import Matrix, Row
 from cudamatrix.matrix.project.files import has_login
-from cudamatrix.matrix.project.indexes import named_indexes
+from cudamatrix.matrix.project.row.indexes import named_indexes
 from cudamatrix.matrix.schema import MatrixFile, RowEntry, keys_of
 
 MAX_IMAGES = 10_000

@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from cudamatrix.matrix import values
-from cudamatrix.matrix.project.entries import parse_entry, parse_target
+from cudamatrix.matrix.project.syntax.entries import parse_entry, parse_target
 from cudamatrix.rules.facts.gpus import Device
 from cudamatrix.rules.facts.packages import package_facts
 from cudamatrix.rules.versions import Version

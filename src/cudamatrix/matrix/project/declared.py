@@ -10,12 +10,12 @@ from packaging.utils import canonicalize_name
 from cudamatrix.logins import without_secrets
 from cudamatrix.matrix import values
 from cudamatrix.matrix.document import MAX_BYTES
-from cudamatrix.matrix.project.entries import parse_target
 from cudamatrix.matrix.project.files import Files, TextFile, bad_input
-from cudamatrix.matrix.project.links import Link
 from cudamatrix.matrix.project.markers import applies
 from cudamatrix.matrix.project.model import PackageIndex
-from cudamatrix.matrix.project.tables import Table, parse_toml
+from cudamatrix.matrix.project.syntax.entries import parse_target
+from cudamatrix.matrix.project.syntax.links import Link
+from cudamatrix.matrix.project.syntax.toml import Table, parse_toml
 from cudamatrix.rules.versions import Version
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from cudamatrix.matrix.document import MAX_BYTES
-from cudamatrix.matrix.project.pyproject import requires_dist
+from cudamatrix.matrix.project.formats.pyproject import requires_dist
 
 _NOT_FOR_AN_IMAGE = re.compile(
     r"dev|test|docs?|lint|ci|build|examples?|cpu|rocm|amd|xpu|tpu|npu|mac(os)?|osx|win(dows)?"

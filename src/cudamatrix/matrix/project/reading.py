@@ -8,8 +8,8 @@ from packaging.requirements import Requirement
 
 from cudamatrix.matrix.project.declared import Declared, LinkUse
 from cudamatrix.matrix.project.files import Files, bad_input
+from cudamatrix.matrix.project.formats.requirements import read_entry, read_requirements
 from cudamatrix.matrix.project.model import DirectSource, PackageIndex
-from cudamatrix.matrix.project.requirements import read_entry, read_requirements
 from cudamatrix.rules.versions import Version
 
 # A value in matrix.yaml, and its place.
@@ -57,7 +57,7 @@ def read_inputs(files: Files, inputs: Inputs, python: Version) -> Reading:
             raise bad_input(place, f"cannot read {error.filename or name}: {error.strerror}.") from None
     for text, place in inputs.pip:
         read_entry(declared, text, place, inputs.folder)
-    sdist = [name for text, place in inputs.sdist if (name := _read_sdist(declared, text, place))]
+    sdist = list(filter(None, (_read_sdist(declared, text, place) for text, place in inputs.sdist)))
     sources = []
     if declared.links:
         from cudamatrix.matrix.project.sources import collect_sources
@@ -79,21 +79,21 @@ def _read_project(declared: Declared, inputs: Inputs, path: Path, place: str) ->
             raise bad_input(place, f"the folder {path} has no dependency file. Name the file itself.")
         _read_project(declared, inputs, found, place)
     elif name.endswith(".lock") and name.startswith("uv"):
-        from cudamatrix.matrix.project.uv_lock import read_uv_lock
+        from cudamatrix.matrix.project.formats.uv_lock import read_uv_lock
 
         read_uv_lock(declared, path, inputs.extras, inputs.groups, inputs.indexes, place)
     elif name.startswith("pylock.") and name.endswith(".toml"):
-        from cudamatrix.matrix.project.pylock import read_pylock
+        from cudamatrix.matrix.project.formats.pylock import read_pylock
 
         read_pylock(declared, path, inputs.extras, inputs.groups, inputs.indexes, place)
     elif name.endswith(".toml") or name in ("setup.py", "setup.cfg") or path.is_dir():
-        from cudamatrix.matrix.project.projects import read_project
+        from cudamatrix.matrix.project.formats.projects import read_project
 
         read_project(declared, path, inputs.extras, inputs.groups, place)
     elif inputs.extras or inputs.groups:
         raise bad_input(place, f"{path} has no extras or groups. Remove them, or add files with `pip: [-r FILE]`.")
     elif name.endswith((".yml", ".yaml")):
-        from cudamatrix.matrix.project.environment import read_environment
+        from cudamatrix.matrix.project.formats.environment import read_environment
 
         read_environment(declared, path, place)
     else:

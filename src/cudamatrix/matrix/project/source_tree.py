@@ -11,11 +11,11 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from cudamatrix.errors import CudamatrixError, FailedError, InputError
-from cudamatrix.matrix.project.build_needs import build_requires, compiles, package_names
 from cudamatrix.matrix.project.model import SourceProject
-from cudamatrix.matrix.project.setup_fields import Fields, requirement_lines, setup_fields, table, with_extras
-from cudamatrix.matrix.project.setup_values import VARIES
-from cudamatrix.matrix.project.source_files import SourceFiles, archive_files, folder_files
+from cudamatrix.matrix.project.setup_py.values import VARIES
+from cudamatrix.matrix.project.tree.build_needs import build_requires, compiles, package_names
+from cudamatrix.matrix.project.tree.fields import Fields, requirement_lines, setup_fields, table, with_extras
+from cudamatrix.matrix.project.tree.files import SourceFiles, archive_files, folder_files
 
 
 def describe_folder(path: Path) -> SourceProject:

@@ -9,8 +9,8 @@ from packaging.utils import canonicalize_name
 
 from cudamatrix.matrix.project.declared import Declared, LinkUse
 from cudamatrix.matrix.project.files import bad_input
+from cudamatrix.matrix.project.formats.projects import BUILD_FILES, metadata_files, read_source_folder
 from cudamatrix.matrix.project.model import DirectSource
-from cudamatrix.matrix.project.projects import BUILD_FILES, metadata_files, read_source_folder
 from cudamatrix.matrix.project.pytorch import requirement_for_wheel
 from cudamatrix.matrix.project.source_tree import describe_folder
 

@@ -11,9 +11,9 @@ from packaging.utils import canonicalize_name
 from cudamatrix.errors import InputError
 from cudamatrix.matrix.project.model import Compiles
 from cudamatrix.matrix.project.opt_in import extensions_are_opt_in
-from cudamatrix.matrix.project.setup_fields import Fields, requirement_lines, table
-from cudamatrix.matrix.project.setup_script import parsed
-from cudamatrix.matrix.project.source_files import SourceFiles
+from cudamatrix.matrix.project.setup_py.script import parsed
+from cudamatrix.matrix.project.tree.fields import Fields, requirement_lines, table
+from cudamatrix.matrix.project.tree.files import SourceFiles
 
 # Modules that a setup.py often imports without declaring them.
 _IMPORTED = {

@@ -10,11 +10,11 @@ from packaging.utils import canonicalize_name
 
 from cudamatrix.matrix.project.declared import Declared, LinkUse
 from cudamatrix.matrix.project.files import MAX_LOCK_BYTES, bad_input
-from cudamatrix.matrix.project.links import Link
-from cudamatrix.matrix.project.locked import Pins
+from cudamatrix.matrix.project.formats.pins import Pins
+from cudamatrix.matrix.project.formats.pyproject import require_known
 from cudamatrix.matrix.project.model import PackageIndex
-from cudamatrix.matrix.project.pyproject import require_known
-from cudamatrix.matrix.project.tables import Table
+from cudamatrix.matrix.project.syntax.links import Link
+from cudamatrix.matrix.project.syntax.toml import Table
 
 _MEMBERSHIP = re.compile(r"""["']([\w.-]+)["']\s+(not\s+)?in\s+(extras|dependency_groups)\b""")
 

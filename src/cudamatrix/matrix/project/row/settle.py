@@ -8,15 +8,15 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from cudamatrix.findings import Finding
-from cudamatrix.matrix.project import conflicts, versions
-from cudamatrix.matrix.project.conflicts import Chosen
 from cudamatrix.matrix.project.declared import Claim, Declared, Line, cuda_claim
 from cudamatrix.matrix.project.files import Files
-from cudamatrix.matrix.project.indexes import merge_indexes, pytorch_hints
-from cudamatrix.matrix.project.lines import Lines, select_lines
 from cudamatrix.matrix.project.model import Dependencies
 from cudamatrix.matrix.project.pytorch import cuda_in, local_version
 from cudamatrix.matrix.project.reading import Inputs, Reading, read_inputs
+from cudamatrix.matrix.project.row import conflicts, versions
+from cudamatrix.matrix.project.row.conflicts import Chosen
+from cudamatrix.matrix.project.row.indexes import merge_indexes, pytorch_hints
+from cudamatrix.matrix.project.row.lines import Lines, select_lines
 from cudamatrix.rules.facts.torch import default_python, torch_release
 from cudamatrix.rules.versions import Version
 

@@ -8,13 +8,13 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
-from cudamatrix.matrix.project import poetry, pyproject
 from cudamatrix.matrix.project.declared import Claim, Declared, Line
 from cudamatrix.matrix.project.files import TextFile, bad_input
-from cudamatrix.matrix.project.origins import Origins
-from cudamatrix.matrix.project.poetry import Dependency
+from cudamatrix.matrix.project.formats import poetry, pyproject
+from cudamatrix.matrix.project.formats.origins import Origins
+from cudamatrix.matrix.project.formats.poetry import Dependency
 from cudamatrix.matrix.project.source_tree import describe_folder
-from cudamatrix.matrix.project.tables import Table
+from cudamatrix.matrix.project.syntax.toml import Table
 
 BUILD_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 _Listed = tuple[list[Dependency], dict[str, list[Dependency]]]

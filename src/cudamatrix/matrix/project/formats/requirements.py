@@ -10,10 +10,10 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from cudamatrix.matrix.project.declared import Declared, IndexUse, Line, LinkUse
-from cudamatrix.matrix.project.entries import Entry, parse_entry
 from cudamatrix.matrix.project.files import TextFile, bad_input
-from cudamatrix.matrix.project.links import is_url, local_path
 from cudamatrix.matrix.project.model import PackageIndex
+from cudamatrix.matrix.project.syntax.entries import Entry, parse_entry
+from cudamatrix.matrix.project.syntax.links import is_url, local_path
 
 MAX_FILES = 100
 _IGNORED = {

@@ -8,11 +8,11 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from cudamatrix.matrix.project.declared import Declared, IndexUse, Line, without_marker
-from cudamatrix.matrix.project.indexes import address, is_built_in
+from cudamatrix.matrix.project.formats.origins import Origins
+from cudamatrix.matrix.project.formats.requirements import index_location
 from cudamatrix.matrix.project.model import PackageIndex
-from cudamatrix.matrix.project.origins import Origins
 from cudamatrix.matrix.project.pytorch import is_family, is_pytorch_url, local_version
-from cudamatrix.matrix.project.requirements import index_location
+from cudamatrix.matrix.project.row.indexes import address, is_built_in
 
 
 class Pins:

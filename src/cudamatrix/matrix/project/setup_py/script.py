@@ -1,6 +1,6 @@
 """The arguments of setup.py's call to setup(), found by a bounded evaluation of its syntax tree.
 
-The script is never run. Its calls reach only setup_library, which can do nothing but read the project's files.
+The script is never run. Its calls reach only library.py, which can do nothing but read the project's files.
 """
 
 import ast
@@ -10,11 +10,11 @@ import sys
 import warnings
 from typing import Any
 
-from cudamatrix.matrix.project.setup_expressions import SCRIPT_ERRORS
-from cudamatrix.matrix.project.setup_library import ROOT, Library
-from cudamatrix.matrix.project.setup_statements import Statements
-from cudamatrix.matrix.project.setup_values import UNKNOWN, External, Function, GiveUpError, PerPython, Scope, gap
-from cudamatrix.matrix.project.source_files import SourceFiles
+from cudamatrix.matrix.project.setup_py.expressions import SCRIPT_ERRORS
+from cudamatrix.matrix.project.setup_py.library import ROOT, Library
+from cudamatrix.matrix.project.setup_py.statements import Statements
+from cudamatrix.matrix.project.setup_py.values import UNKNOWN, External, Function, GiveUpError, PerPython, Scope, gap
+from cudamatrix.matrix.project.tree.files import SourceFiles
 
 _MAX_CALL_DEPTH = 12
 _FAILURES = (GiveUpError, RecursionError, *SCRIPT_ERRORS)

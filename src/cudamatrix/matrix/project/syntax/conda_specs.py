@@ -72,4 +72,4 @@ def _specifier(part: str) -> str:
     if operator in ("", "=") or (operator in ("==", "!=") and bare != version):
         # conda's =1.1 matches 1.1.5 too. PEP 440 has that form only for plain release numbers.
         return f"{'!=' if operator == '!=' else '=='}{bare}" + ".*" * bool(re.fullmatch(r"[\d.]+", bare))
-    return operator + bare
+    return f"{operator}{bare}"

@@ -1,4 +1,4 @@
-"""Where a pyproject.toml says that its dependencies come from: uv's sources, indexes and workspace, Poetry's sources."""
+"""Where a pyproject.toml's dependencies come from: uv's sources, indexes and workspace, and Poetry's sources."""
 
 import os
 import re
@@ -13,12 +13,12 @@ from packaging.utils import canonicalize_name
 from cudamatrix.errors import did_you_mean
 from cudamatrix.matrix.project.declared import Declared, IndexUse
 from cudamatrix.matrix.project.files import bad_input
-from cudamatrix.matrix.project.links import Link, is_url
+from cudamatrix.matrix.project.formats.poetry import Dependency
+from cudamatrix.matrix.project.formats.pyproject import project_name
+from cudamatrix.matrix.project.formats.requirements import index_location
 from cudamatrix.matrix.project.model import PackageIndex
-from cudamatrix.matrix.project.poetry import Dependency
-from cudamatrix.matrix.project.pyproject import project_name
-from cudamatrix.matrix.project.requirements import index_location
-from cudamatrix.matrix.project.tables import Table
+from cudamatrix.matrix.project.syntax.links import Link, is_url
+from cudamatrix.matrix.project.syntax.toml import Table
 
 MAX_MEMBERS = 1000
 from pip._internal.models.index import PyPI

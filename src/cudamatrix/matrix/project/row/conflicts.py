@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from cudamatrix.findings import Finding
 from cudamatrix.matrix.project.declared import Claim, Line
 from cudamatrix.matrix.project.pytorch import local_version
-from cudamatrix.matrix.project.versions import choose_cuda, choose_python, fits, torch_pin
+from cudamatrix.matrix.project.row.versions import choose_cuda, choose_python, fits, torch_pin
 from cudamatrix.rules.facts.torch import torch_release, torch_releases
 from cudamatrix.rules.versions import Version
 

@@ -49,7 +49,7 @@ def select_lines(reading: Reading, override: Sequence[Placed]) -> Lines:
     replaced = {line.name for line in overrides}
 
     kinds = {source.name: source.kind for source in reading.sources}
-    # A source takes the place of its name on other lines. Only an archive's version is known well enough to hold to them.
+    # A source takes the place of its name on other lines. Only an archive has a version that can be held to them.
     on_archives = [x for x in requirements if kinds.get(x.name) in ("url", "file") and x.requirement.specifier]
     constraints = [*constraints, *(_without_extras(line) for line in on_archives)]
     constraints = [line for line in constraints if holds(line) and line.name not in replaced]

@@ -8,8 +8,17 @@ from collections.abc import Callable
 from pathlib import PurePosixPath
 from typing import Any
 
-from cudamatrix.matrix.project.setup_library import CONSTANTS
-from cudamatrix.matrix.project.setup_values import UNKNOWN, Budget, External, PerPython, Scope, Unknown, gap, per_python
+from cudamatrix.matrix.project.setup_py.library import CONSTANTS
+from cudamatrix.matrix.project.setup_py.values import (
+    UNKNOWN,
+    Budget,
+    External,
+    PerPython,
+    Scope,
+    Unknown,
+    gap,
+    per_python,
+)
 
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,

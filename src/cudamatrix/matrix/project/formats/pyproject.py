@@ -8,10 +8,10 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from cudamatrix.errors import InputError, did_you_mean
-from cudamatrix.matrix.project import poetry
 from cudamatrix.matrix.project.files import TextFile, bad_input
-from cudamatrix.matrix.project.poetry import Dependency
-from cudamatrix.matrix.project.tables import Table
+from cudamatrix.matrix.project.formats import poetry
+from cudamatrix.matrix.project.formats.poetry import Dependency
+from cudamatrix.matrix.project.syntax.toml import Table
 
 
 def requires_dist(document: dict[str, Any]) -> tuple[str, ...] | None:

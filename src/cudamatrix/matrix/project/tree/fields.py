@@ -9,10 +9,10 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from cudamatrix.errors import InputError
-from cudamatrix.matrix.project.pyproject import requires_dist
-from cudamatrix.matrix.project.setup_script import module_value, setup_arguments
-from cudamatrix.matrix.project.setup_values import UNKNOWN, VARIES
-from cudamatrix.matrix.project.source_files import SourceFiles
+from cudamatrix.matrix.project.formats.pyproject import requires_dist
+from cudamatrix.matrix.project.setup_py.script import module_value, setup_arguments
+from cudamatrix.matrix.project.setup_py.values import UNKNOWN, VARIES
+from cudamatrix.matrix.project.tree.files import SourceFiles
 
 # By the names of setup()'s arguments, and `requires` for the Requires-Dist lines. A value may be an Unknown.
 Fields = dict[str, object]

@@ -14,14 +14,14 @@ from uv import find_uv_bin
 
 from cudamatrix.errors import HostError
 from cudamatrix.matrix.project.declared import Declared, Line, LinkUse
-from cudamatrix.matrix.project.entries import Entry, parse_entry
 from cudamatrix.matrix.project.files import MAX_LOCK_BYTES, bad_input
-from cudamatrix.matrix.project.links import Link
-from cudamatrix.matrix.project.locked import Pins
+from cudamatrix.matrix.project.formats.pins import Pins
+from cudamatrix.matrix.project.formats.pyproject import require_known
+from cudamatrix.matrix.project.formats.requirements import logical_lines, sha256_digests
 from cudamatrix.matrix.project.model import PackageIndex
-from cudamatrix.matrix.project.pyproject import require_known
-from cudamatrix.matrix.project.requirements import logical_lines, sha256_digests
-from cudamatrix.matrix.project.tables import Table
+from cudamatrix.matrix.project.syntax.entries import Entry, parse_entry
+from cudamatrix.matrix.project.syntax.links import Link
+from cudamatrix.matrix.project.syntax.toml import Table
 
 _TIMEOUT = 120
 

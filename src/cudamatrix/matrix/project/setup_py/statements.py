@@ -3,8 +3,8 @@
 import ast
 from typing import Any
 
-from cudamatrix.matrix.project.setup_expressions import Expressions
-from cudamatrix.matrix.project.setup_values import UNKNOWN, Function, GiveUpError, Scope, Unknown, gap, mark, reason
+from cudamatrix.matrix.project.setup_py.expressions import Expressions
+from cudamatrix.matrix.project.setup_py.values import UNKNOWN, Function, GiveUpError, Scope, Unknown, gap, mark, reason
 
 # The statement that ends a block early.
 Jump = type[ast.Return | ast.Break | ast.Continue | ast.Raise] | None

@@ -11,17 +11,23 @@ from packaging.specifiers import SpecifierSet
 from cudamatrix.errors import InputError
 from cudamatrix.logins import without_secrets
 from cudamatrix.matrix.document import Node, parse_document
-from cudamatrix.matrix.project.conda_specs import CUDA_COMPILERS, CUDA_PARTS, PLUMBING, CondaSpec, parse_conda_spec
 from cudamatrix.matrix.project.declared import Claim, Declared, Line, cuda_claim
 from cudamatrix.matrix.project.files import TextFile, bad_input
-from cudamatrix.matrix.project.requirements import read_entry
-from cudamatrix.matrix.project.versions import pinned
+from cudamatrix.matrix.project.formats.requirements import read_entry
+from cudamatrix.matrix.project.row.versions import pinned
+from cudamatrix.matrix.project.syntax.conda_specs import (
+    CUDA_COMPILERS,
+    CUDA_PARTS,
+    PLUMBING,
+    CondaSpec,
+    parse_conda_spec,
+)
 from cudamatrix.rules.versions import Version
 
 _WHEELS = {"pytorch": "torch", "pytorch-gpu": "torch", "pytorch-cpu": "torch", "torch": "torch"} | {
     name: name for name in ("torchvision", "torchaudio", "torchtext")
 }
-# The packages whose version is a CUDA release. An export often has several that differ; the first is what torch runs on.
+# The packages whose version is a CUDA release. An export often has several that differ; torch runs on the first.
 _RELEASES = ("pytorch-cuda", "cudatoolkit", "cuda-cudart", "cuda-version", "cuda-toolkit", "cuda", "cuda-runtime")
 _RELEASES_OF_TOOLS = ("cudatoolkit-dev", "cuda-nvcc", "cuda-compiler")
 _USUAL_CHANNELS = ("conda-forge", "defaults", "nodefaults", "main", "anaconda")

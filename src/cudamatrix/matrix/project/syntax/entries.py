@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 
 from cudamatrix.errors import did_you_mean
 from cudamatrix.matrix import values
-from cudamatrix.matrix.project.links import Link, parse_link
+from cudamatrix.matrix.project.syntax.links import Link, parse_link
 
 MAX_LINE = 100_000
 _OTHER_NAMES = {

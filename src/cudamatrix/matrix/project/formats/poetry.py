@@ -9,7 +9,7 @@ from packaging.utils import canonicalize_name
 
 from cudamatrix.matrix import values
 from cudamatrix.matrix.project.files import bad_input
-from cudamatrix.matrix.project.tables import Table
+from cudamatrix.matrix.project.syntax.toml import Table
 
 _CONSTRAINT = re.compile(r"(\^|~=|~|===?|=|!=|<=?|>=?)?\s*v?([\d*][\w.*+!-]{0,80})[\s,]*")
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import PurePosixPath
 from typing import Any
 
-from cudamatrix.matrix.project.setup_values import (
+from cudamatrix.matrix.project.setup_py.values import (
     UNKNOWN,
     VARIES,
     Budget,
@@ -18,7 +18,7 @@ from cudamatrix.matrix.project.setup_values import (
     mark,
     per_python,
 )
-from cudamatrix.matrix.project.source_files import SourceFiles
+from cudamatrix.matrix.project.tree.files import SourceFiles
 
 ROOT = "/project"
 _PYTHONS = tuple((3, minor, patch) for minor in range(7, 16) for patch in (0, 99))

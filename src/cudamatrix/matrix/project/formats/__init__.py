@@ -1,0 +1,1 @@
+"""A reader for each kind of dependency file. Each adds what it finds to a `Declared`."""

@@ -1,0 +1,1 @@
+"""Parsers for the pieces of dependency files: pip's lines, URLs, conda's specs and TOML tables."""
