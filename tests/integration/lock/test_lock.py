@@ -66,7 +66,7 @@ def test_upgrade_takes_the_newest(indexes):
     [
         ("[newer]", "cannot be installed together"),
         ("[paddlex, paddlepaddle-gpu]", r"paddlex 3.0 and paddlepaddle-gpu 2.6.2 exclude each other"),
-        ("[older]", "nvidia-cublas-cu11 is for CUDA 11"),
+        ("[older]", "nvidia-cublas-cu11 11.1 is for CUDA 11"),
         ("[source]", "name them under `sdist:`"),
     ],
 )

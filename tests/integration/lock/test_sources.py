@@ -92,9 +92,10 @@ def test_a_private_index_is_locked_by_name(indexes, way):
     assert "s3cr3t" not in lock.to_text() + indexes.said
 
 
-def test_a_refused_login_is_no_conflict(indexes):
+@pytest.mark.parametrize("name", ["private", "six"])
+def test_a_refused_login_is_no_conflict_and_no_reason_to_use_another_index(indexes, name):
     with index({}, "user:other") as url:
-        refusal = indexes.refusal(f"{PLAIN}, pip: [private]", 3, f"indexes:\n  vendor: {with_login(url)}/simple\n")
+        refusal = indexes.refusal(f"{PLAIN}, pip: [{name}]", 3, f"indexes:\n  vendor: {with_login(url)}/simple\n")
     assert "login" in refusal
     assert "s3cr3t" not in refusal
 
@@ -158,7 +159,7 @@ def test_a_local_project_is_locked_without_its_code(indexes):
 
 def test_init_follows_refusals_to_a_row_that_locks(indexes):
     indexes.add("server", "1.0", ["nvidia-cuda-runtime-cu12==12.8.1"])
-    indexes.add("cuda-toolkit", "12.8.0", ["nvidia-cuda-runtime-cu12==12.8.1"])
+    indexes.add("cuda-toolkit", "12.8.0", ["nvidia-cuda-runtime-cu12==12.8.1; extra == 'cudart'"])
     (indexes.folder / "requirements.txt").write_text("server\n")
     assert indexes.run("init", "--json").json["locks"] is True
     assert indexes.run("lock", "--json").json["images"][0]["id"] == "cu128-sm86"

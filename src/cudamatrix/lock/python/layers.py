@@ -79,6 +79,7 @@ def resolve_python(job: LockJob, more: Sequence[str], assemble: Callable[[Python
     overrides = list(request.override)
     solver = Solver(_index(job, Index(python), []), reader, direct, sorted(sdists), overrides)
 
+    solver.index.require_logins()
     free = _resolve_freely(job, solver, requirements) if named or direct else None
     needs_torch = request.torch is None and free is not None and "torch" in free.versions
     stack = stack_for(choose_torch(job, solver, requirements, free) if free and needs_torch else request.torch)

@@ -4,6 +4,7 @@ import os
 import re
 import tomllib
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -117,6 +118,16 @@ class Index:
         if missing := [package.filename for package in packages if package.filename not in found]:
             raise HostError(f"The configured index lacks {', '.join(missing)}. Use another mirror, or lock again.")
         return {package: [found[package.filename]] for package in packages}
+
+    def require_logins(self) -> None:
+        """Stop if an index refuses its login. When uv merges indexes, it would go on with the others in silence."""
+        for index in self.indexes:
+            # An index on an object store answers 403 for each package that it lacks.
+            table = _table(index) | {"explicit": True, "ignore-error-codes": [403]}
+            settings = {"index": [table], "sources": {"pip": {"index": index.name}}}
+            with suppress(uv.ConflictError):
+                options = ["--index-strategy=first-index", "--no-deps", "--only-binary=:all:"]
+                uv.pip_compile(self.python, ["pip"], settings, options)
 
     def _compile(
         self, requirements: Sequence[str], settings: Mapping[str, Any], options: Sequence[str], **more: Any
