@@ -1,4 +1,4 @@
-"""The examples. Building the torch extension takes three torch images, so the `examples` session does that."""
+"""The examples. Most are too large to build in a test, so the `examples` session does that."""
 
 import shutil
 
@@ -8,10 +8,18 @@ from support import ROOT, cli
 
 ID = "cu117-sm61-saxpy"
 
+EXAMPLES = sorted(path.parent.name for path in ROOT.glob("examples/*/matrix.yaml"))
+UNLOCKED = ("cmake", "torch-extension")
 
-@pytest.mark.parametrize("name", ["cmake", "torch-extension"])
+
+@pytest.mark.parametrize("name", EXAMPLES)
 def test_the_rows_can_work(name):
     assert cli("check", "--json", cwd=ROOT / "examples" / name, status=0).json["findings"] == []
+
+
+@pytest.mark.parametrize("name", [name for name in EXAMPLES if name not in UNLOCKED])
+def test_the_locks_and_dockerfiles_are_current(name):
+    assert cli("render", "--check", "--json", cwd=ROOT / "examples" / name, status=0).json["images"]
 
 
 @pytest.mark.slow
