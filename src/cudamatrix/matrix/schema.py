@@ -127,7 +127,7 @@ class RowEntry(_Section):
     )
     nvcc: bool = Field(False, description="Add nvcc, a host compiler that it accepts, CMake and ninja.")
     project: Annotated[str, _text(values.path)] | None = Field(
-        None, description="Your dependencies: pyproject.toml, uv.lock, pylock.toml, requirements or environment.yml."
+        None, description="Your dependencies: pyproject.toml, a lock file, a requirements file or environment.yml."
     )
     extras: Annotated[list[Annotated[str, _text(values.extra_name)]], *_Several] = Field(
         [], description="The project's extras to install."

@@ -74,6 +74,7 @@ def requirement(text: str) -> str:
         applies(parsed, Version.parse("3.11"))
     except (ValueError, KeyError, RecursionError):
         hint = " pip pins with ==." if re.fullmatch(r"[\w.-]+ ?= ?\d[\w.=*]*", text) else ""
+        hint = " Write one package on each line." if re.match(r"[^\s;]+(?<=\w) +[a-zA-Z]", text) else hint
         raise ValueError(f"{quoted(text)} is not a requirement such as numpy<2.{hint}") from None
     if parsed.url:
         raise ValueError(f"only a name with versions can stand here. List the URL of {parsed.name} under `pip:`.")

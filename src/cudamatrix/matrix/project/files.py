@@ -1,5 +1,6 @@
 """Read a project's files within limits, each once, and name places in them."""
 
+import json
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Hashable
@@ -12,6 +13,7 @@ from cudamatrix.errors import InputError
 from cudamatrix.logins import without_secrets
 from cudamatrix.matrix.document import MAX_BYTES
 
+LOCK_FILES = ("uv.lock", "pylock.toml", "poetry.lock")
 MAX_LOCK_BYTES = 16 << 20
 _T = TypeVar("_T")
 _NO_SECRET = re.compile(r"(?<=://)(?:[\w.${}-]+:)?\$\{\w+\}@|(?<=ssh://)[\w.-]+@")
@@ -79,11 +81,13 @@ def _read(path: Path, limit: int) -> TextFile:
         data = stream.read(limit + 1)
     if len(data) > limit:
         raise ValueError(f"{path} is larger than the limit of {limit >> 20} MiB.")
-    try:
-        text, fault = data.decode().removeprefix("\ufeff"), data.find(b"\0")
-    except UnicodeDecodeError as error:
-        text, fault = "", error.start
-    if fault >= 0:
-        line = data.count(b"\n", 0, fault) + 1
-        raise bad_input(f"{path}:{line}", "the file is not UTF-8 text. Save it as UTF-8.")
-    return TextFile(path, text.replace("\r\n", "\n"))
+    file = TextFile(path, decode(data))
+    # A comment may be in any encoding.
+    if fault := re.search("(?m)^[^#\n\ufffd]*\ufffd|\0", file.text):
+        raise bad_input(file.place(fault.end() - 1), "the file is not UTF-8 text. Save it as UTF-8.")
+    return file
+
+
+def decode(data: bytes) -> str:
+    """UTF-8, or the UTF-16 that PowerShell's > writes. A byte that is neither becomes U+FFFD."""
+    return re.sub("\r\n?", "\n", data.decode(json.detect_encoding(data), "replace"))

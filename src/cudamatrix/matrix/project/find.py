@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from cudamatrix.matrix.document import MAX_BYTES
+from cudamatrix.matrix.project.files import LOCK_FILES
 from cudamatrix.matrix.project.formats.pyproject import requires_dist
 
 _NOT_FOR_AN_IMAGE = re.compile(
@@ -20,7 +21,7 @@ def find_project_file(folder: Path) -> Path | None:
 
 
 def _candidates(folder: Path) -> Iterator[Path]:
-    yield from (folder / "uv.lock", folder / "pylock.toml", *_ranked(folder, "pylock.*.toml"))
+    yield from (*(folder / name for name in LOCK_FILES), *_ranked(folder, "pylock.*.toml"))
     listed = _listed(folder / "pyproject.toml")
     if any("extra ==" not in line for line in listed or ()):
         yield folder / "pyproject.toml"

@@ -1,21 +1,21 @@
 """Read all the files of a row, each with the reader for its format."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.requirements import Requirement
 
 from cudamatrix.matrix.project.declared import Declared, LinkUse
-from cudamatrix.matrix.project.files import Files, bad_input
-from cudamatrix.matrix.project.formats.requirements import read_entry, read_requirements
+from cudamatrix.matrix.project.files import LOCK_FILES, Files, bad_input
+from cudamatrix.matrix.project.formats.requirements import logical_lines, read_entry, read_requirements
 from cudamatrix.matrix.project.model import DirectSource, PackageIndex
 from cudamatrix.rules.versions import Version
 
 # A value in matrix.yaml, and its place.
 Placed = tuple[str, str]
 _OTHER_FORMATS = {
-    "poetry.lock": "Name pyproject.toml, or the file that `poetry export` writes.",
     "pdm.lock": "Name pyproject.toml, or the file that `pdm export -f pylock` writes.",
     "pipfile": "Name the file that `pipenv requirements` writes.",
     "pipfile.lock": "Name the file that `pipenv requirements` writes.",
@@ -86,18 +86,34 @@ def _read_project(declared: Declared, inputs: Inputs, path: Path, place: str) ->
         from cudamatrix.matrix.project.formats.pylock import read_pylock
 
         read_pylock(declared, path, inputs.extras, inputs.groups, inputs.indexes, place)
+    elif name == "poetry.lock":
+        from cudamatrix.matrix.project.formats.poetry_lock import read_poetry_lock
+
+        read_poetry_lock(declared, path, inputs.extras, inputs.groups, inputs.indexes, place)
     elif name.endswith(".toml") or name in ("setup.py", "setup.cfg") or path.is_dir():
         from cudamatrix.matrix.project.formats.projects import read_project
 
         read_project(declared, path, inputs.extras, inputs.groups, place)
+        folder = path if path.is_dir() else path.parent
+        if lock := next((lock for lock in LOCK_FILES if (folder / lock).is_file()), None):
+            declared.note(place, f"{folder / lock} is not read. To keep its versions, name it under `project:`.")
     elif inputs.extras or inputs.groups:
         raise bad_input(place, f"{path} has no extras or groups. Remove them, or add files with `pip: [-r FILE]`.")
     elif name.endswith((".yml", ".yaml")):
         from cudamatrix.matrix.project.formats.environment import read_environment
 
         read_environment(declared, path, place)
+    elif _is_conda_list(declared.read(path, place).text):
+        from cudamatrix.matrix.project.formats.conda_list import read_conda_list
+
+        read_conda_list(declared, path, place)
     else:
         read_requirements(declared, path, place)
+
+
+def _is_conda_list(text: str) -> bool:
+    _, first = next(logical_lines(text), (0, ""))
+    return bool(re.fullmatch(r"@EXPLICIT|[\w.-]+=[\w.!+]+=[\w.]+", first))
 
 
 def _read_sdist(declared: Declared, text: str, place: str) -> str | None:

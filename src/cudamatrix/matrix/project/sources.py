@@ -2,12 +2,14 @@
 
 import hashlib
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from cudamatrix.matrix.project.declared import Declared, LinkUse
+from cudamatrix.matrix.project.declared import Declared, Line, LinkUse
 from cudamatrix.matrix.project.files import bad_input
 from cudamatrix.matrix.project.formats.projects import BUILD_FILES, metadata_files, read_source_folder
 from cudamatrix.matrix.project.model import DirectSource
@@ -15,6 +17,8 @@ from cudamatrix.matrix.project.pytorch import requirement_for_wheel
 from cudamatrix.matrix.project.source_tree import describe_folder
 
 MAX_SOURCES = 1000
+# The folder that conda-build or rattler-build made a package in.
+_CONDA_BUILD = re.compile(r"^/.*[_-]\d{10,13}/work(/|$)")
 
 
 def collect_sources(declared: Declared) -> list[DirectSource]:
@@ -26,7 +30,7 @@ def collect_sources(declared: Declared) -> list[DirectSource]:
     while queue or links < len(declared.links) or lines < len(declared.requirements):
         if links < len(declared.links):
             use, links = declared.links[links], links + 1
-            if line := requirement_for_wheel(use):
+            if line := requirement_for_wheel(use) or _frozen_by_conda(declared, use):
                 declared.requirements.append(line)
                 continue
             source = _merge(declared, sources, source_of(declared, use))
@@ -64,6 +68,17 @@ def source_of(declared: Declared, use: LinkUse) -> DirectSource:
         return _local(declared, source, _find(use), link.editable)
     except OSError as error:
         raise bad_input(use.place, f"cannot read {error.filename or link.location}: {error.strerror}.") from None
+
+
+def _frozen_by_conda(declared: Declared, use: LinkUse) -> Line | None:
+    """In a conda environment, `pip freeze` gives the folder that a package was built in, and not its version."""
+    link = use.link
+    if not (link.name and link.kind == "path" and _CONDA_BUILD.match(link.location)) or os.path.exists(link.location):
+        return None
+    if wheel := re.search(r"/\w+-(\d+(?:\.\d+)*)-[^/]+\.whl$", link.location):
+        return Line(Requirement(f"{link.name}=={wheel[1]}"), use.place)
+    declared.note(use.place, f"{link.name} is not pinned: `pip freeze` gave no version, as conda had installed it.")
+    return Line(Requirement(link.name), use.place)
 
 
 def _local(declared: Declared, source: DirectSource, path: Path, editable: bool) -> DirectSource:

@@ -18,6 +18,7 @@ from cudamatrix.matrix.project.row.versions import pinned
 from cudamatrix.matrix.project.syntax.conda_specs import (
     CUDA_COMPILERS,
     CUDA_PARTS,
+    OTHER_SYSTEMS,
     PLUMBING,
     CondaSpec,
     parse_conda_spec,
@@ -43,8 +44,21 @@ def read_environment(declared: Declared, path: Path, place: str) -> None:
         raise bad_input(f"{path}:{root.line}", "a conda environment needs a list under `dependencies:`.")
     specs = list(_read_dependencies(declared, file, root))
     channels = [(_text(path, node), f"{path}:{node.line}") for node in _items(path, root, "channels")]
+    add_specs(declared, specs, channels)
+    if root.find(("variables",)):
+        declared.note(f"{path}:{root.line_of(('variables',))}", "`variables:` is not read. Set them under `env:`.")
 
-    dropped: dict[str, list[_Placed]] = {"cuda": [], "plumbing": []}
+
+def placed_spec(text: str, place: str) -> _Placed:
+    try:
+        return parse_conda_spec(text), place
+    except ValueError as error:
+        raise bad_input(place, str(error)) from None
+
+
+def add_specs(declared: Declared, specs: Sequence[_Placed], channels: Sequence[tuple[str, str]]) -> None:
+    """Add the conda packages of one environment, and say what becomes of each."""
+    dropped: dict[str, list[_Placed]] = {"cuda": [], "plumbing": [], "system": []}
     for spec, line in specs:
         try:
             if reason := _add_spec(declared, spec, line):
@@ -54,13 +68,13 @@ def read_environment(declared: Declared, path: Path, place: str) -> None:
     declared.cudas += _cuda_claims(specs, channels)
     _note_dropped(declared, dropped["cuda"], "the row's one CUDA takes the place of")
     _note_dropped(declared, dropped["plumbing"], "the image has its own Python and system libraries, and leaves out")
-    for channel, line in channels:
+    _note_dropped(declared, dropped["system"], "the image is for Linux, and leaves out")
+    named = {spec.channel: line for spec, line in reversed(specs) if spec.channel} | dict(channels)
+    for channel, line in named.items():
         if re.match(r"pytorch(-\w+)?$|nvidia(/|$)", channel.lower()):
             declared.note(line, f"the channel {channel} is not used: the row's torch and CUDA take its place.")
         elif channel.lower() not in _USUAL_CHANNELS:
             declared.note(line, f"the channel {channel} is not used: packages come from wheels or conda-forge.")
-    if root.find(("variables",)):
-        declared.note(f"{path}:{root.line_of(('variables',))}", "`variables:` is not read. Set them under `env:`.")
 
 
 def _parse(file: TextFile) -> Node:
@@ -102,15 +116,17 @@ def _read_dependencies(declared: Declared, file: TextFile, root: Node) -> Iterat
             if selector[1] not in _OUR_SELECTORS:
                 continue
             node = next(iter(node.value.values()))
-        try:
-            yield parse_conda_spec(_text(path, node)), f"{path}:{node.line}"
-        except ValueError as error:
-            raise bad_input(f"{path}:{node.line}", str(error)) from None
+        yield placed_spec(_text(path, node), f"{path}:{node.line}")
 
 
 def _add_spec(declared: Declared, spec: CondaSpec, place: str) -> str | None:
     """Add a conda package in the form that it takes in the image. Returns why it is left out, if it is."""
-    if spec.name == "python":
+    if OTHER_SYSTEMS.fullmatch(spec.name):
+        return "system"
+    if spec.build == "pypi_0":
+        # This is how conda lists what pip installed.
+        read_entry(declared, f"{spec.name}=={spec.version.lstrip('=')}", place, declared.folder)
+    elif spec.name == "python":
         declared.pythons.append(Claim(_series(spec), str(spec), place))
     elif spec.name in _WHEELS:
         wheel = Requirement(f"{_WHEELS[spec.name]}{spec.ranges()[-1]}")

@@ -1,4 +1,4 @@
-"""What uv.lock and pylock.toml share: an exact pin, and the index that it comes from."""
+"""What all lock files share: an exact pin, and the index that it comes from."""
 
 import os
 from collections.abc import Sequence

@@ -61,6 +61,12 @@ def groups(poetry: Table) -> dict[str, list[Dependency]]:
     return found
 
 
+def entries(table: Table, name: str) -> list[Table]:
+    """A dependency is written as its versions, as a table, or as a list of tables."""
+    value = table.values[name]
+    return [Table(table.file, {"version": value})] if isinstance(value, str) else list(table.tables(name))
+
+
 def _specifier(operator: str, version: str) -> str:
     version = re.sub(r"(\.[*xX])+$", ".*", version)
     if version in ("*", "*.*"):
@@ -83,8 +89,8 @@ def _read(table: Table) -> Iterator[tuple[str, bool, Dependency]]:
     for name in table:
         if name.lower() == "python":
             continue
-        value, place = table.values[name], table.place(name)
-        for entry in [Table(table.file, {"version": value})] if isinstance(value, str) else table.tables(name):
+        place = table.place(name)
+        for entry in entries(table, name):
             text = name + (f"[{','.join(entry.words('extras'))}]" if entry.words("extras") else "")
             text += _target(entry, place) + _marker(entry, place)
             dependency = Dependency(text, place, entry.text("source"), entry.flag("develop"))

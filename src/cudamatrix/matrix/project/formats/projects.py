@@ -8,8 +8,9 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
+from cudamatrix.matrix.document import MAX_BYTES
 from cudamatrix.matrix.project.declared import Claim, Declared, Line
-from cudamatrix.matrix.project.files import TextFile, bad_input
+from cudamatrix.matrix.project.files import TextFile, bad_input, decode
 from cudamatrix.matrix.project.formats import poetry, pyproject
 from cudamatrix.matrix.project.formats.origins import Origins
 from cudamatrix.matrix.project.formats.poetry import Dependency
@@ -94,8 +95,8 @@ def metadata_files(folder: Path) -> list[TextFile]:
     paths += sorted([*folder.glob("requirements*.txt"), *folder.glob("requirements/*.txt")])[:100]
     files = []
     for path in filter(Path.is_file, paths):
-        with path.open(encoding="utf-8-sig", errors="replace") as stream:
-            files.append(TextFile(path, stream.read(1 << 20)))
+        with path.open("rb") as stream:
+            files.append(TextFile(path, decode(stream.read(MAX_BYTES))))
     return files
 
 

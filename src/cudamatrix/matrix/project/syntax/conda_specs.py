@@ -13,7 +13,12 @@ PLUMBING = re.compile(
     r"|xz(-.*)?|zlib|bzip2|zstd|lz4-c|expat|tzdata|icu|ld_impl_.*|pthread-stubs|(intel|llvm)-openmp|tbb(-devel)?"
     r"|mkl([_-].*)?|nomkl|blas(-devel)?|numpy-base|pytorch-mutex|torchtriton|libtorch|magma(-cuda\d+)?|libmagma.*"
     r"|lib(gcc|stdcxx|gfortran\d*)(-ng)?|lib(gomp|ffi|uuid|nsl|edit|zlib|sqlite|expat|xcrypt|lzma(-devel)?|mpdec|iconv"
-    r"|c?blas|lapacke?|openblas|hwloc|uv)"
+    r"|c?blas|lapacke?|openblas|hwloc|uv|cxx)"
+)
+# What an export from Windows or macOS lists for that system alone.
+OTHER_SYSTEMS = re.compile(
+    r"vc|vc\d+_runtime|vcomp\d+|vs\d+_runtime|ucrt|icc_rt|(m2w64|msys2|m2)-.*|libwinpthread|win_inet_pton|wincertstore"
+    r"|pywin32(-ctypes)?|(py)?winpty|pyreadline3?|(console|powershell)_shortcut|appnope|pyobjc-.*"
 )
 CUDA_COMPILERS = re.compile(r"cuda|cuda-(nvcc(.*)?|toolkit|compiler)|cudatoolkit-dev|nvcc_linux-64")
 CUDA_PARTS = re.compile(
@@ -58,7 +63,7 @@ def parse_conda_spec(text: str) -> CondaSpec:
     version = keys.get("version", version).replace(" ", "").lower()
     if version.lstrip("=") in ("", "*"):
         version = ""
-    elif not re.fullmatch(r"(?:[<>=!~]{0,2}[\w.*+]+(?:[,|](?!$)|$))+", version, re.ASCII):
+    elif not re.fullmatch(r"(?:[<>=!~]{0,2}(?:\d+!)?[\w.*+]+(?:[,|](?!$)|$))+", version, re.ASCII):
         raise ValueError(f"{values.quoted(text)} has no version such as =1.26 or >=1.26,<2.")
     version = f"={version}" if version[:1].isalnum() else version
     return CondaSpec(name.lower(), version, keys.get("build", "".join(build)).lower(), channel.lower())
