@@ -11,6 +11,7 @@ from cudamatrix.logins import without_secrets
 from cudamatrix.matrix.project.declared import Line, LinkUse
 from cudamatrix.rules.versions import Version
 
+INDEX_URL = re.compile(r"https?://download(-r2)?\.pytorch\.org/whl(/|$)", re.IGNORECASE)
 _FAMILY = re.compile(r"torch(vision|audio|text|data|codec|ao|rec|tune|-tensorrt)?|xformers|fbgemm-gpu")
 # What a lock of torch lists beside it, in versions that only that build of torch accepts.
 _BROUGHT_BY_TORCH = re.compile(
@@ -29,7 +30,7 @@ def is_brought_by_torch(name: str) -> bool:
 
 
 def is_pytorch_url(url: str) -> bool:
-    return bool(re.match(r"https?://download(-r2)?\.pytorch\.org/whl(/|$)", without_secrets(url), re.IGNORECASE))
+    return bool(INDEX_URL.match(without_secrets(url)))
 
 
 def cuda_in(text: str) -> Version | None:

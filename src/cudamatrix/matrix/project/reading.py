@@ -55,6 +55,8 @@ def read_inputs(files: Files, inputs: Inputs, python: Version) -> Reading:
             _read_project(declared, inputs, inputs.folder / name, place)
         except OSError as error:
             raise bad_input(place, f"cannot read {error.filename or name}: {error.strerror}.") from None
+        if not (declared.requirements or declared.links or declared.environment):
+            declared.note(place, f"{name} lists no packages for this image.")
     for text, place in inputs.pip:
         read_entry(declared, text, place, inputs.folder)
     sdist = list(filter(None, (_read_sdist(declared, text, place) for text, place in inputs.sdist)))

@@ -21,9 +21,6 @@ from cudamatrix.matrix.project.syntax.links import Link, is_url
 from cudamatrix.matrix.project.syntax.toml import Table
 
 MAX_MEMBERS = 1000
-from pip._internal.models.index import PyPI
-
-_PYPI = PyPI.simple_url
 
 
 class Origins:
@@ -162,7 +159,9 @@ def _uv_indexes(root: Table) -> Iterator[IndexUse]:
 def _poetry_indexes(root: Table) -> Iterator[IndexUse]:
     for table in root.table("tool", "poetry").tables("source"):
         name, priority = (table.text("name") or "").lower(), (table.text("priority") or "").lower()
-        url = _PYPI if name == "pypi" and "url" not in table else _url_of(table)
+        if name == "pypi" and "url" not in table:
+            continue
+        url = _url_of(table)
         index = PackageIndex(name, url, url.endswith(".html"))
         if priority in ("explicit", "supplemental", "secondary") or table.flag("secondary"):
             index = replace(index, role="explicit" if priority == "explicit" else "merged")

@@ -1,7 +1,6 @@
 """poetry.lock. The pyproject.toml beside it says what the project needs, and the lock says which releases."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -60,6 +59,9 @@ def read_poetry_lock(
         if need.name not in chosen:
             chosen[need.name] = max(packages[need.name], key=lambda package: _rank(declared, package, need, extras))
             _add(declared, pins, lock, chosen[need.name])
+        if not _fits(chosen[need.name], need):
+            locked = f"{need.name} {_version(chosen[need.name])}"
+            declared.note(need.place, f"the lock's {locked} is taken, though this line asks for {need.versions}.")
         for extra in sorted({"", *need.extras}):
             if (need.name, extra) not in followed:
                 followed.add((need.name, extra))
@@ -78,18 +80,26 @@ def _needs(declared: Declared, package: Table, extra: str) -> Iterator[_Need]:
 
 def _rank(declared: Declared, package: Table, need: _Need, extras: Sequence[str]) -> tuple[bool, bool, bool, Version]:
     """A lock may have a package once for each platform. Only the newer formats give each entry its markers."""
-    try:
-        version = Version(package.text("version") or "")
-    except InvalidVersion:
-        raise bad_input(package.place("version"), "the package needs a `version` such as 1.2.0.") from None
-    by_group = package.values.get("markers")
+    by_group, version = package.values.get("markers"), _version(package)
     markers = by_group.values() if isinstance(by_group, dict) else [by_group]
     holds = any(declared.holds(marker, package.place("markers"), x) for marker in markers for x in extras or [""])
-    fits = True
-    with suppress(InputError):
+    return _fits(package, need), holds, cuda_in(str(version)) is not None, version
+
+
+def _fits(package: Table, need: _Need) -> bool:
+    try:
         ranges = poetry.ranges(need.versions, need.place)
-        fits = any(SpecifierSet(text).contains(version, prereleases=True) for text in ranges)
-    return fits, holds, cuda_in(str(version)) is not None, version
+    except InputError:
+        # Old packages have ranges that only Poetry reads, and it has chosen a release within them.
+        return True
+    return any(SpecifierSet(text).contains(_version(package), prereleases=True) for text in ranges)
+
+
+def _version(package: Table) -> Version:
+    try:
+        return Version(package.text("version") or "")
+    except InvalidVersion:
+        raise bad_input(package.place("version"), "the package needs a `version` such as 1.2.0.") from None
 
 
 def _add(declared: Declared, pins: Pins, lock: Table, package: Table) -> None:

@@ -34,7 +34,7 @@ def read_project(declared: Declared, path: Path, extras: Sequence[str], groups: 
     if listed is None and not groups and not is_workspace:
         raise bad_input(
             place,
-            f"{path} does not list its dependencies in a form that can be read without running its code. "
+            f"{path} does not list its dependencies, or only running its code would tell them. "
             "Name a requirements file under `project:`, or install the project itself with `pip: [-e .]`.",
         )
     _add(origins, listed or ([], {}), extras, groups, place)
@@ -74,6 +74,9 @@ def _listed(declared: Declared, root: Table, needs_extras: bool, place: str) -> 
         return main, extras or {}
 
     folder = root.file.path.parent
+    if not project and not any((folder / name).is_file() for name in ("setup.py", "setup.cfg")):
+        # Such a file holds only the settings of tools. Its project lists its dependencies elsewhere.
+        return None
     described = declared.files.once(describe_folder, folder)
     files = declared.files.once(metadata_files, folder)
     if "requires-python" not in project:
