@@ -157,6 +157,14 @@ def test_a_local_project_is_locked_without_its_code(indexes):
     indexes.run("render", "--check")
 
 
+def test_an_editable_hatchling_project_gets_what_its_backend_asks_for_late(indexes):
+    indexes.add("hatchling", "1.0")
+    indexes.add("editables", "0.5")
+    backend = '["hatchling"]\nbuild-backend = "hatchling.build"'
+    (indexes.folder / "pyproject.toml").write_text(PROJECT.format("1.0").replace('["setuptools"]', backend))
+    assert versions(indexes.lock(f"{PLAIN}, pip: [-e .]"), "build") == {"editables": "0.5", "hatchling": "1.0"}
+
+
 def test_init_follows_refusals_to_a_row_that_locks(indexes):
     indexes.add("server", "1.0", ["nvidia-cuda-runtime-cu12==12.8.1"])
     indexes.add("cuda-toolkit", "12.8.0", ["nvidia-cuda-runtime-cu12==12.8.1; extra == 'cudart'"])

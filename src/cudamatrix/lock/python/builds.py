@@ -36,6 +36,8 @@ def with_build_tools(
     # An extension is built against the image's torch and NumPy, whichever its own files name.
     own = {"torch", "numpy"} & by_name.keys() if project.compiles else {"torch"}
     wanted = [str(need) for need in needs if canonicalize_name(need.name) not in own]
+    if isinstance(source, LocalProject) and source.editable and project.backend.startswith("hatchling"):
+        wanted.append("editables~=0.3")  # Hatchling names it only from get_requires_for_build_editable.
     if "torch" in names:
         wanted += ["ninja", *(pin.requirement for pin in forgotten_pins(by_name["torch"].version) if pin.optional)]
     fixed = [f"{p.name}=={p.version}" for p in image if layer_of(p) != "common" or p.name in own]
