@@ -22,7 +22,8 @@ class EngineContainers:
         return connect().registry_digest(reference)
 
     def metadata(self, matrix: Matrix, row: Row, lock: Lock) -> str:
-        name = (lock.projects or lock.layers["sdist"])[0].name
+        # The package's own name may be among what only its backend knows.
+        name = f"the project in {lock.projects[0].path}" if lock.projects else lock.layers["sdist"][0].filename
         cached = None if lock.projects else _cache_path(row, lock)
         if cached and cached.is_file():
             return cached.read_text(encoding="utf-8")
