@@ -64,7 +64,11 @@ def test_a_service_image(engine, project, tmp_path):
 @pytest.mark.slow
 def test_plain_docker_gives_the_same_settings(engine, made_images, small, project):
     docker, tag = require_tool("docker"), f"cudamatrix-tests:{project.variant}"
-    project.build(entrypoint=["echo", f"{TEXT}\n😀"], workdir="/tmp", user="7:8", ports=["53/udp"], labels={"a": TEXT})
+    project.write(entrypoint=["echo", f"{TEXT}\nFACE"], workdir="/tmp", user="7:8", ports="53/udp", labels={"a": TEXT})
+    # The row is written as JSON, whose surrogate pairs are not valid YAML.
+    matrix = project.folder / "matrix.yaml"
+    matrix.write_text(matrix.read_text().replace("FACE", "😀"), encoding="utf-8")
+    project.cli("build", project.id, status=0)
     cli("render", project.id, cwd=project.folder, status=0)
     settings = (project.folder / "images" / project.id / "Dockerfile").read_text().rpartition("\n\n")[2]
     dockerfile = f"FROM {small.tag}\n{settings}"
