@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from packaging.requirements import InvalidRequirement, Requirement
 
+from cudamatrix.findings import Finding
 from cudamatrix.lock.job import LockJob
 from cudamatrix.lock.sources import conda
 from cudamatrix.lock.sources.uv import ConflictError
@@ -41,4 +42,7 @@ def split_environment(job: LockJob) -> tuple[list[str], list[str]]:
         wheels = dict(zip(parsed, pool.map(as_requirement, parsed), strict=True))
     if moved := [parsed[spec][0] for spec, text in wheels.items() if text]:
         job.notes.append(f"These conda packages come as wheels, to share the row's torch and CUDA: {', '.join(moved)}.")
+    for name in (name for name in moved if name not in is_python):
+        message = f"conda-forge has no {name}, so it is taken from PyPI, where that name may be another program."
+        job.warn(Finding("missing-library", "warning", message, remedy="Check that it is the same.", subject=name))
     return [*filter(None, wheels.values())], [spec for spec, text in wheels.items() if not text]

@@ -46,6 +46,11 @@ def test_an_extension_of_another_torch_steps_back(indexes):
     assert indexes.lock(f"{TORCH}, pip: [ops]").find("ops").version == "1.0"
     assert "[torch-abi]" in indexes.refusal(f"{TORCH}, pip: [ops==2.0]")
 
+    indexes.add("mesh", "1.0")
+    indexes.add("mesh", "2.0", files=needing("libc10.so", uses=symbols[1:]) | {"a/core.so": library(gpu_code=True)})
+    assert indexes.lock(f"{TORCH}, pip: [mesh]").find("mesh").version == "2.0"
+    assert [(f["cause"], f["severity"]) for f in indexes.entry["findings"]] == [("torch-abi", "warning")]
+
 
 @pytest.mark.parametrize(("arch", "cudnn"), [(86, "9.20"), (61, "9.10")])
 def test_an_undeclared_cudnn_is_added_for_the_rows_gpu(indexes, arch, cudnn):

@@ -69,6 +69,13 @@ def suggest_as_of(selection: Selection) -> Iterator[str]:
         return
     limit = torch_day + _SUPPORTED_FOR
     late = [name for name in sorted(selection.asked - selection.exact) if (uploaded(name) or torch_day) > limit]
+    on_torch = {package.name for package, contents in selection.contents.items() if contents.needs_torch}
+    # If we chose torch, the project is not known to be old.
+    late = (
+        sorted(late, key=lambda name: name not in on_torch)
+        if job.request.torch
+        else sorted(on_torch.intersection(late))
+    )
     if late:
         listed = ", ".join(
             f"{name} {selection.packages[name].version}" for name in late[:4] if name in selection.packages

@@ -68,9 +68,12 @@ def require_consent(job: LockJob, index: Index, compiled: Mapping[Package, Sourc
         changes["nvcc"] = True
         lines.append("nvcc: true")
     remedy = "To compile them in the image, name them under `sdist:`. Add to the row:\n  " + "\n  ".join(lines)
-    if python := _python_with_wheels(job, index, list(compiled)):
-        changes = {"python": python}
-        remedy = f"Python {python} has wheels of all of them: set python: '{python}'.\n{remedy}"
+    python, served = _python_with_wheels(job, index, list(compiled))
+    # Rust cannot be compiled in the image at all.
+    if served and all(p.name in served for p, project in compiled.items() if project.compiles == "rust"):
+        changes = {"python": python} if "rust" in kinds or len(served) == len(names) else changes
+        which = "all of them" if len(served) == len(names) else ", ".join(served)
+        remedy = f"Python {python} has wheels of {which}: set python: '{python}'.\n{remedy}"
     elif older := _older_wheels(index, names):
         remedy += f"\nOr ask for the newest releases that have a wheel, if they fit the rest: {', '.join(older)}"
     listed = ", ".join(f"{package.name} {package.version}" for package in compiled)
@@ -95,16 +98,17 @@ def judge_toolchain(job: LockJob, name: str, project: SourceProject) -> None:
         raise job.refusal(finding, changes={"nvcc": True})
 
 
-def _python_with_wheels(job: LockJob, index: Index, packages: Sequence[Package]) -> str | None:
+def _python_with_wheels(job: LockJob, index: Index, packages: Sequence[Package]) -> tuple[str, list[str]]:
+    """Return the other Python for which most of the packages have a wheel, and the names of those."""
     release = torch_release(job.row.stack.torch)
+    served: dict[str, list[str]] = {"": []}
     for python in map(Version.parse, _OTHER_PYTHONS):
         if python != index.python and (not release or release.lowest_python <= python <= release.highest_python):
-            try:
-                replace(index, python=python, source_archives=False).releases({p.name: p.version for p in packages})
-            except FailedError:
-                continue
-            return str(python)
-    return None
+            releases = replace(index, python=python).releases({package.name: package.version for package in packages})
+            served[str(python)] = [one.name for one in releases if one.candidates(python) not in ([], [one.sdist])]
+            if len(served[str(python)]) == len(packages):
+                break
+    return max(served.items(), key=lambda item: len(item[1]))
 
 
 def _older_wheels(index: Index, names: Sequence[str]) -> list[str]:

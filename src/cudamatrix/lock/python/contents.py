@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
@@ -23,12 +24,13 @@ from cudamatrix.rules.binaries.window import UnreadableError, Window
 from cudamatrix.rules.facts.libraries import belongs, is_ignored, library_facts
 
 # Raise it when the summary of the same wheel would differ.
-_FORMAT = 1
+_FORMAT = 2
 MAX_FILE = 8 << 30
 _EM_X86_64 = 62
 _LIBRARY = re.compile(r"\.so(\.\d+)*$")
 _OPENED = re.compile(rb"lib(?:cu|nv|nccl)\w{0,30}\.so(?:\.\d{1,3}){1,2}(?=\0)")
 _PINS_TORCH = re.compile(rb"^Requires-Dist: torch ?\(?(==|~=)[^;\n]*(;(?![^\n]*extra)[^\n]*)?$", re.MULTILINE)
+_NEEDS_TORCH = re.compile(rb"^Requires-Dist: torch(?![\w.-]).*", re.MULTILINE)
 # Smaller ones only declare a namespace, which many wheels share.
 _REAL_MODULE = 400
 
@@ -51,6 +53,8 @@ class WheelContents(BaseModel):
     modules: tuple[str, ...] = ()
     # Its metadata ties it to a release of torch.
     pins_torch: bool = False
+    # Its metadata asks for torch: always, or only with an extra.
+    needs_torch: Literal["always", "extra"] | None = None
 
     @cached_property
     def by_name(self) -> dict[str, SharedObject]:
@@ -93,11 +97,13 @@ def read_contents(package: Package) -> WheelContents:
             obj.torch_symbols = tuple(name for name in obj.torch_symbols if name not in defined)
         members = wheel.infolist()
         tops = (m.filename.partition("/") for m in members if m.file_size > _REAL_MODULE)
-        metadata = (wheel.read(m) for m in members if re.fullmatch(r"[^/]+\.dist-info/METADATA", m.filename))
+        metadata = b"".join(wheel.read(m) for m in members if re.fullmatch(r"[^/]+\.dist-info/METADATA", m.filename))
+        on_torch = _NEEDS_TORCH.findall(metadata)
         contents = WheelContents(
             objects=tuple(objects),
             modules=tuple(top for top, _, rest in tops if rest == "__init__.py"),
-            pins_torch=any(_PINS_TORCH.search(text.replace(b"\r", b"")) for text in metadata),
+            pins_torch=bool(_PINS_TORCH.search(metadata.replace(b"\r", b""))),
+            needs_torch=("extra" if all(b"extra" in line for line in on_torch) else "always") if on_torch else None,
         )
     write_text(_summary_path(package, "contents"), contents.model_dump_json())
     return contents

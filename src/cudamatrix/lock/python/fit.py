@@ -56,7 +56,10 @@ def misfit(package: Package, contents: WheelContents, image: Surroundings) -> Mi
             families.setdefault(re.sub(r"\d+", "", obj.path), []).append(absent)
     if lacking := next((members[0] for members in families.values() if all(members)), None):
         reason = f"was built for another torch: it needs {lacking[0]}, which torch {image.torch} lacks"
-        return Misfit("torch-abi", reason, too_new=True, certain=True)
+        # Such as open3d's operators for torch. The rest of it works, so it stays at its release.
+        stands_alone = (obj.is_extension and obj.has_gpu_code and not obj.torch_symbols for obj in contents.objects)
+        is_add_on = contents.needs_torch != "always" and any(stands_alone)
+        return Misfit("torch-abi", reason, too_new=not is_add_on, certain=not is_add_on)
     return None
 
 

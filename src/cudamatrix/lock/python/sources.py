@@ -56,7 +56,8 @@ class SourceReader:
         """
         if (project.requires is not None and project.name) or (project.compiles and not will_build):
             return project
-        note(f"  {source.name}: only its build backend knows what it requires, so that runs in a container")
+        what = source.path if isinstance(source, LocalProject) else source.filename
+        note(f"  {what}: only its build backend knows what it requires, so that runs in a container")
         text = self.job.containers.metadata(self.job.matrix, self.job.row, self.lock_for(source, project))
         raw, _ = parse_email(text)
         return replace(

@@ -24,6 +24,9 @@ def extensions_are_opt_in(script: ast.AST) -> bool:
             node = stack.pop()
             if isinstance(node, ast.Call) and _MAKES_AN_EXTENSION.search(f"{ast.unparse(node.func)}("):
                 return True
+            # As in `extension = CUDAExtension`, which is called later.
+            if isinstance(node, ast.Name) and node.id in ("CUDAExtension", "CppExtension"):
+                return True
             if isinstance(node, ast.Name) and node.id in left:
                 stack += left.pop(node.id).body
             elif isinstance(node, ast.If) and not follow_all and _is_off(node.test, assigned):

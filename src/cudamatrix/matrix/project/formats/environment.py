@@ -129,7 +129,11 @@ def _add_spec(declared: Declared, spec: CondaSpec, place: str) -> str | None:
     elif spec.name == "python":
         declared.pythons.append(Claim(_series(spec), str(spec), place))
     elif spec.name in _WHEELS:
-        wheel = Requirement(f"{_WHEELS[spec.name]}{spec.ranges()[-1]}")
+        name, versions = _WHEELS[spec.name], str(spec.ranges()[-1])
+        # torch decides the patch release of its companions, which is not always the same on PyPI as in conda.
+        wheel = Requirement(
+            name + (versions if name == "torch" else re.sub(r"^(==\d+\.\d+)\.0(\.\*)?$", r"\1.*", versions))
+        )
         declared.requirements.append(Line(wheel, place))
         declared.note(place, f"conda's {spec} becomes the wheel {wheel}, built for the row's CUDA.")
     elif spec.name == "cpuonly":
