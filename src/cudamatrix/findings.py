@@ -44,6 +44,8 @@ class Finding:
     subject: str | None = None
     # The user's reason under `allow:`, if the finding was accepted.
     allowed: str | None = None
+    # How many like findings it stands for, if more than itself.
+    count: int | None = None
 
     @property
     def docs(self) -> str:

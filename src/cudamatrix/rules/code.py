@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal
 
 from cudamatrix.rules.facts.gpus import architectures
@@ -68,6 +69,12 @@ def driver_reads_ptx(driver: Version, isa: Version) -> bool:
 def driver_for_ptx(isa: Version) -> Version | None:
     """The first driver that compiles this PTX version; None if it is newer than our tables."""
     return next((toolkit.driver for toolkit in toolkits().values() if toolkit.ptx >= isa), None)
+
+
+@cache
+def release_of_ptx(isa: Version) -> int | None:
+    """The CUDA major release whose compilers write this PTX version; None if our tables lack it."""
+    return next((toolkit.version.major for toolkit in toolkits().values() if toolkit.ptx.major == isa.major), None)
 
 
 def best_target(targets: Iterable[int], sm: int) -> int | None:

@@ -7,6 +7,7 @@ from typing import Literal, get_args
 
 from cudamatrix.rules.code import Code, Obstacle, obstacle
 from cudamatrix.rules.facts.libraries import Library
+from cudamatrix.rules.facts.toolkits import toolkit_floor
 from cudamatrix.rules.versions import Version
 
 # From worst to best.
@@ -20,7 +21,7 @@ class Unit:
 
     `kernel` names the first of them. `parts` is the relocatable code that the unit was linked from.
     An `opaque` unit also has entries of a kind that we cannot judge. An `optional` one serves only a feature
-    that programs can do without.
+    that programs can do without. `cuda` is the CUDA major release that compiled it, where that shows.
     """
 
     codes: frozenset[Code]
@@ -28,6 +29,7 @@ class Unit:
     parts: frozenset[frozenset[Code]] = frozenset()
     opaque: bool = False
     optional: bool = False
+    cuda: int | None = None
 
     @property
     def is_arch_specific(self) -> bool:
@@ -41,16 +43,21 @@ class Profile:
 
     `counts` groups its units with kernels by their targets. For a library that picks kernels by GPU at run time,
     `general` is the kind of unit that holds its general-purpose kernels. `feature` names what optional units are for.
+    `cuda` is the release whose runtime the file links or contains.
     """
 
     counts: Counter[Unit]
     general: Unit | None
     feature: str | None
+    cuda: Version | None = None
 
 
 @dataclass(frozen=True)
 class Judgement:
-    """A file's verdict for one GPU. `lacking` are the units that limit the verdict, and `cause` is why."""
+    """A file's verdict for one GPU. `lacking` are the units that limit the verdict, and `cause` is why.
+
+    If there is a cause and no such unit, the driver is too old for the file's CUDA runtime.
+    """
 
     verdict: Verdict
     lacking: tuple[Unit, ...] = ()
@@ -65,7 +72,7 @@ def best(verdicts: Iterable[Verdict]) -> Verdict:
     return max(verdicts, key=get_args(Verdict).index)
 
 
-def profile(units: Iterable[Unit], library: Library) -> Profile:
+def profile(units: Iterable[Unit], library: Library, cuda: Version | None = None) -> Profile:
     with_kernels = [
         replace(unit, optional=bool(library.feature) and library.feature_kernels in unit.kernel)
         for unit in units
@@ -79,11 +86,18 @@ def profile(units: Iterable[Unit], library: Library) -> Profile:
         else:
             widest = max(map(_generations, candidates), default=0)
             candidates = [unit for unit in candidates if _generations(unit) == widest]
-        general = next((unit for unit, _ in _counted(candidates).most_common(1)), None)
-    return Profile(_counted(with_kernels), general, library.feature)
+        general = commonest(candidates)
+    return Profile(_counted(with_kernels), general, library.feature, cuda)
+
+
+def commonest(units: Iterable[Unit]) -> Unit | None:
+    """Return the set of targets that most of the units have."""
+    return next((unit for unit, _ in _counted(units).most_common(1)), None)
 
 
 def judge_file(file: Profile, sm: int, driver: Version | None) -> Judgement:
+    if driver and file.cuda and (floor := toolkit_floor(file.cuda)) and not driver.reaches(floor):
+        return Judgement("fails", cause="driver-too-old")
     outcomes = {unit: outcome(unit, sm, driver) for unit in file.counts}
     if file.general:
         # The library also picks any specialised kernels for this GPU, so the driver must be able to unpack them.
@@ -123,7 +137,7 @@ def _best_of(codes: Iterable[Code], sm: int, driver: Version | None) -> Outcome:
 
 
 def _counted(units: Iterable[Unit]) -> Counter[Unit]:
-    return Counter(replace(unit, kernel=None) for unit in units)
+    return Counter(replace(unit, kernel=None, cuda=None) for unit in units)
 
 
 def _generations(unit: Unit) -> int:

@@ -2,25 +2,34 @@
 
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import IO
 
 from cudamatrix.rules.binaries import elf, fatbin
 from cudamatrix.rules.binaries.dynamic import Dynamic, read_dynamic
 from cudamatrix.rules.binaries.window import UnreadableError, Window
-from cudamatrix.rules.facts.libraries import unhashed
+from cudamatrix.rules.facts.libraries import stem, unhashed
 from cudamatrix.rules.units import Unit
+from cudamatrix.rules.versions import Version
 
 HEAD = 64
 _ARCHIVE = b"!<arch>\n"
 _LINKED = b"__cudaRegisterLinkedBinary"
 _BINARY_NAME = re.compile(r"\.(so(\.\d+)*|cubin|fatbin)$")
+_RUNTIME = re.compile(r"libcudart\.so\.([0-9]{2})(\.[0-9])?(?![0-9])")
+_COMPILER = re.compile(r"ptxas([-_][\w.-]*)?|libnvrtc")
+_RELEASE = b"Cuda compilation tools, release "
 
 
 @dataclass(eq=False)
 class Binary:
-    """One parsed file. `bare` means a cubin or fatbin outside any library; `problem` is why it could not be read."""
+    """One parsed file. `bare` means a cubin or fatbin outside any library; `problem` is why it could not be read.
+
+    `compiler` is the CUDA release of a ptxas or NVRTC, which compile GPU code at run time.
+    """
 
     path: str
     units: tuple[Unit, ...] = ()
@@ -28,6 +37,7 @@ class Binary:
     dynamic: Dynamic | None = None
     bare: bool = False
     problem: str | None = None
+    compiler: Version | None = None
 
     @property
     def name(self) -> str:
@@ -36,6 +46,15 @@ class Binary:
     @property
     def soname(self) -> str:
         return (self.dynamic and self.dynamic.soname) or self.name
+
+    @cached_property
+    def cuda(self) -> Version | None:
+        """The CUDA release whose runtime it needs. Where that is linked in, most of its units tell the major one."""
+        names = map(unhashed, (self.soname, *(self.dynamic.needed if self.dynamic else ())))
+        if match := next(filter(None, map(_RUNTIME.match, names)), None):
+            return Version.parse(f"10{match[2] or '.0'}" if match[1] == "10" else f"{match[1]}.0")
+        majors = Counter(unit.cuda for unit in self.units if unit.cuda and unit.kernel)
+        return next((Version.parse(f"{major}.0") for major, _ in majors.most_common(1)), None)
 
     @property
     def is_private(self) -> bool:
@@ -81,9 +100,20 @@ def read_binary(path: str, window: Window, spool: IO[bytes]) -> Binary:
         dynamic = read_dynamic(file, spool) if file.type != elf.ET_REL else None
         if dynamic and file.named(b"__nv_relfatbin") and any(name.startswith(_LINKED) for name, _ in dynamic.imports()):
             raise UnreadableError("its relocatable GPU code was never device-linked (nvcc -dlink), so it cannot load")
-        return Binary(path, tuple(fatbin.units_of_host_file(file)), file.machine, dynamic)
+        compiler = _compiler_release(file) if _COMPILER.fullmatch(stem(posixpath.basename(path))) else None
+        return Binary(path, tuple(fatbin.units_of_host_file(file)), file.machine, dynamic, compiler=compiler)
     except UnreadableError as error:
         return Binary(path, problem=str(error))
+
+
+def _compiler_release(file: elf.Elf) -> Version | None:
+    for text in map(file.content, file.named(b".rodata")[:1]):
+        at = text.find(_RELEASE)
+        if at is not None and (
+            match := re.match(rb"\d{1,2}\.\d{1,2}", text.part(at, text.size - at, "its text").head(64)[len(_RELEASE) :])
+        ):
+            return Version.parse(match[0].decode())
+    return None
 
 
 def _members(archive: Window) -> Iterator[Window]:

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from itertools import chain, repeat
 from typing import IO
 
-from cudamatrix.rules.binaries.elf import SHT_NOBITS, Elf, rows_of, string_at
+from cudamatrix.rules.binaries.elf import MAX_NAME, SHT_NOBITS, Elf, rows_of, string_at
 from cudamatrix.rules.binaries.window import UnreadableError, Window
 
-MAX_LIST = 4096
+MAX_LIST = 32768
 # The limit on needed libraries, and on folders in a search path.
-MAX_NEEDED = 512
+MAX_NEEDED = 16384
+_MAX_PATH = 4096
 
 _DYNAMIC, _DYNSYM, _VERDEF, _VERNEED, _VERSYM = 6, 11, 0x6FFFFFFD, 0x6FFFFFFE, 0x6FFFFFFF
 _NEEDED, _SONAME, _RPATH, _RUNPATH = 1, 14, 15, 29
@@ -75,15 +76,19 @@ def read_dynamic(elf: Elf, spool: IO[bytes]) -> Dynamic | None:
         raise UnreadableError("its dynamic section has no names")
     strings = elf.read(elf.sections[section.link])
 
-    def text(offset: int) -> str:
-        return os.fsdecode(string_at(strings, offset))
+    def text(offset: int, limit: int = _MAX_PATH) -> str:
+        return os.fsdecode(string_at(strings, offset, limit))
 
     tags: dict[int, list[str]] = {_NEEDED: [], _SONAME: [], _RPATH: [], _RUNPATH: []}
+    last: dict[int, int] = {}
     for tag, value in rows_of(_TAG, elf.content(section).head(MAX_LIST * _TAG.size)):
         if not tag:
             break
-        if tag in tags:
-            tags[tag] = [*tags[tag], text(value)[:1024]] if tag == _NEEDED else [text(value)]
+        if tag == _NEEDED:
+            tags[tag].append(text(value))
+        elif tag in tags:
+            last[tag] = value
+    tags |= {tag: [text(value, MAX_NAME)] for tag, value in last.items()}
     defined, required = _versions(elf)
     tables = []
     for table in (elf.read(elf.of_type(_DYNSYM)), strings, elf.read(elf.of_type(_VERSYM))):

@@ -16,7 +16,8 @@ EM_CUDA = 190
 SHT_RELA = 4
 SHT_NOBITS = 8
 MAX_SECTIONS = 500_000
-MAX_NAME = 1 << 16
+# Bazel writes search paths of thousands of folders.
+MAX_NAME = 4 << 20
 
 _HEADER = struct.Struct("<7xBB7xHH20xQI6xHHH")
 _SECTION = struct.Struct("<IIQQQQII16x")
@@ -72,8 +73,8 @@ def read_elf(window: Window) -> Elf:
     return Elf(window, abi_version, kind, machine, flags, sections)
 
 
-def string_at(strings: bytes, offset: int) -> bytes:
-    end = strings.find(b"\0", offset, offset + MAX_NAME) if offset < len(strings) else -1
+def string_at(strings: bytes, offset: int, limit: int = MAX_NAME) -> bytes:
+    end = strings.find(b"\0", offset, offset + limit) if offset < len(strings) else -1
     if end < 0:
         raise UnreadableError("a name lies outside its table")
     return strings[offset:end]

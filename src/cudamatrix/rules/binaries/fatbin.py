@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import lru_cache
 
 from cudamatrix.rules.binaries.elf import SHT_NOBITS, SHT_RELA, Elf, rows_of
-from cudamatrix.rules.binaries.payload import UNNAMED, Codec, Payload, first_kernel
+from cudamatrix.rules.binaries.payload import UNNAMED, Codec, Payload, describe, release_of_cubin
 from cudamatrix.rules.binaries.window import UnreadableError, Window
-from cudamatrix.rules.code import Code
+from cudamatrix.rules.code import Code, release_of_ptx
 from cudamatrix.rules.units import Unit
 from cudamatrix.rules.versions import Version
 
@@ -63,7 +63,7 @@ def unit_of_cubin(elf: Elf) -> Unit:
     # Before Hopper there was no `a` target, and the bit meant something else.
     code = _code(_CUBIN, sm, _ONE_CHIP if one_chip and sm >= 90 else 0, 0, 0)
     has_kernels = any(section.name.startswith(b".text.") for section in elf.sections)
-    return Unit(frozenset([code]), UNNAMED if has_kernels else None)
+    return Unit(frozenset([code]), UNNAMED if has_kernels else None, cuda=release_of_cubin(elf.window.head(64)))
 
 
 def read_units(section: Window) -> Iterator[tuple[int, Unit]]:
@@ -86,19 +86,23 @@ def read_units(section: Window) -> Iterator[tuple[int, Unit]]:
 
 def _read_unit(container: Window) -> Unit:
     payloads: dict[Code, Payload] = {}
-    others = set()
+    others, has_abi_8 = set(), False
     for count, (kind, sm, flags, major, minor, payload) in enumerate(_entries(container)):
         if count >= MAX_ENTRIES:
             raise UnreadableError(f"a fatbin has more than {MAX_ENTRIES} entries")
         if kind in (_PTX, _CUBIN):
             payloads[_code(kind, sm, flags, major, minor)] = payload
+            has_abi_8 |= kind == _CUBIN and sm < 100 and (major, minor) == (1, 8)
         else:
             others.add(kind)
     if not payloads:
         return Unit(frozenset(), UNNAMED if others else None, opaque=bool(others))
     # Where #if leaves a kernel out, it does so for old GPUs.
     newest = max(payloads, key=lambda code: (code.kind == "sass", code.sm))
-    return Unit(frozenset(payloads), first_kernel(payloads[newest], newest.kind), opaque=bool(others - {_LTO}))
+    kernel, cuda = describe(payloads[newest], newest.kind)
+    releases = [cuda, *(release_of_ptx(code.isa) for code in payloads if code.isa), 13 if has_abi_8 else None]
+    release = max(filter(None, releases), default=None)
+    return Unit(frozenset(payloads), kernel, opaque=bool(others - {_LTO}), cuda=release)
 
 
 def _entries(container: Window) -> Iterator[tuple[int, int, int, int, int, Payload]]:

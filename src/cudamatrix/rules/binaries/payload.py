@@ -48,11 +48,27 @@ class Payload:
             raise UnreadableError("its zstd-compressed GPU code is damaged") from None
 
 
-def first_kernel(payload: Payload, kind: str) -> str | None:
+def describe(payload: Payload, kind: str) -> tuple[str | None, int | None]:
+    """Return the first kernel, and for a cubin the CUDA major release that made it, where its header tells."""
     if payload.skip > _STEPS[-1]:
-        return UNNAMED
+        return UNNAMED, None
+    start = payload.head(_STEPS[0])
+    return _first_kernel(payload, kind, start), release_of_cubin(start)
+
+
+def release_of_cubin(header: bytes) -> int | None:
+    """Up to ABI version 7, e_version is the release: 118 for 11.8. ABI 8 came with 12.8, for sm_100 and up alone."""
+    if len(header) < 52 or not header.startswith(b"\x7fELF"):
+        return None
+    if header[8] == 8:
+        return 13 if header[49] < 100 else 12
+    major = int.from_bytes(header[20:24], "little") // 10
+    return major if header[8] == 7 and 10 <= major <= 12 else None
+
+
+def _first_kernel(payload: Payload, kind: str, start: bytes) -> str | None:
     for step in _STEPS:
-        head = payload.head(step)
+        head = start if step == _STEPS[0] else payload.head(step)
         if len(head) < min(step, payload.size) or not head:
             raise UnreadableError("its GPU code is shorter than its header says")
         if kind == "sass" and not head.startswith(b"\x7fELF"):

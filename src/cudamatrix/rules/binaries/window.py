@@ -4,8 +4,8 @@ import struct
 from dataclasses import dataclass
 from typing import IO, Any
 
-# The largest table that is read whole. libtorch_cpu's names, among the longest there are, take under 10 MB.
-MAX_TABLE = 64 << 20
+# The largest table that is read whole. libtensorflow_cc's names, the longest that we know, take 78 MB.
+MAX_TABLE = 1 << 30
 
 
 class UnreadableError(Exception):

@@ -2,57 +2,113 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from cudamatrix.findings import Finding
 from cudamatrix.rules.binaries.binary import Binary
 from cudamatrix.rules.code import Code, driver_for_compression, driver_for_ptx, fits_gpu
 from cudamatrix.rules.facts.gpus import architectures, capability
-from cudamatrix.rules.facts.libraries import belongs, library
-from cudamatrix.rules.units import Judgement, Profile, best, judge_file, profile, worst
+from cudamatrix.rules.facts.libraries import belongs
+from cudamatrix.rules.facts.toolkits import toolkit_floor
+from cudamatrix.rules.units import Judgement, Profile, worst
 from cudamatrix.rules.versions import Version
+from cudamatrix.verify.audit.packages import Package
 from cudamatrix.verify.audit.result import FileResult
+from cudamatrix.verify.audit.selection import WORKS, Selection, Standing
 from cudamatrix.verify.audit.tree import Tree
 
-_WORKS = ("runs", "jit", "partial")
+Standings = dict[int, dict[Binary, Standing]]
 
 
 def judge_gpu_code(
-    tree: Tree, gpus: Sequence[int], driver: Version | None
+    tree: Tree, packages: Mapping[Binary, Package], gpus: Sequence[int], driver: Version | None
 ) -> Iterator[tuple[FileResult, list[Finding]]]:
     """Yield each binary's verdict for these GPUs and this driver, with the findings that explain it."""
-    families: dict[str, list[tuple[Binary, Profile]]] = {}
+    groups: dict[Package | str, list[Binary]] = {}
     for binary in tree.binaries.values():
         if binary.problem:
             yield FileResult(binary.path, "unknown", reason=f"It cannot be judged: {binary.problem}."), []
-        elif (file := profile(binary.units, library(binary.soname))).counts:
-            is_installed = tree.is_image or any(binary.path.startswith(f"{site}/") for site in tree.sites)
-            families.setdefault(_family(binary) if is_installed else binary.path, []).append((binary, file))
+        elif binary.cuda or any(unit.kernel for unit in binary.units):
+            key = packages.get(binary) or (_kernel_of(binary) if tree.is_image else binary.path)
+            groups.setdefault(key, []).append(binary)
         else:
             yield FileResult(binary.path, "no-gpu-code"), []
-    for members in families.values():
-        every = {sm: [judge_file(file, sm, driver) for _, file in members] for sm in {*architectures(), *gpus}}
-        verdicts = {sm: best(judgement.verdict for judgement in every[sm]) for sm in every}
-        covered = tuple(sm for sm in architectures() if verdicts[sm] in _WORKS)
-        for index, (binary, file) in enumerate(members):
-            # Judge a cubin only on the GPUs for which no other cubin of its family has a better verdict.
-            own = {sm: every[sm][index] for sm in gpus if verdicts[sm] == every[sm][index].verdict}
-            findings = [_finding(binary, file, own[sm], sm, gpus, driver) for sm in own if own[sm].cause]
-            verdict = worst(judgement.verdict for judgement in own.values()) if own else None
-            reason = " ".join(finding.message for finding in findings) or None
+    selections = [Selection(files, packages.get(files[0]), tree.cuda) for files in groups.values()]
+    judged = {one: {sm: one.judge(sm, driver) for sm in {*architectures(), *gpus}} for one in selections}
+    _spare_special_packages(judged)
+    for selection, standings in judged.items():
+        families = {binary: members for members in selection.families for binary in members}
+        notes = {members[0]: list(_other_builds(members, standings, gpus)) for members in selection.families}
+        for binary, file in selection.profiles.items():
+            own = {sm: standings[sm][binary] for sm in gpus if standings[sm][binary].role != "unused"}
+            faults = {sm: standing for sm, standing in own.items() if standing.judgement.cause}
+            findings = [_explain(selection, binary, faults[sm], sm, gpus, driver) for sm in faults]
+            verdicts = ("partial" if one.role == "optional" else one.judgement.verdict for one in own.values())
+            verdict = worst(verdicts) if own else None if file.counts else "no-gpu-code"
+            reason = " ".join(dict.fromkeys(finding.message for finding in findings)) or None
             if verdict == "unknown":
                 reason = "Some of its units hold only LTO IR, or entries of an unknown kind."
-            units = file.counts.total()
-            yield FileResult(binary.path, verdict, units, _targets(file), covered, file.feature, reason), findings
+            covered = tuple(sm for sm in architectures() if binary not in families or standings[sm][binary].is_fine)
+            result = FileResult(
+                binary.path, verdict, file.counts.total(), _targets(file), covered, file.feature, reason
+            )
+            yield result, [*dict.fromkeys(findings), *notes.get(binary, ())]
 
 
-def _family(binary: Binary) -> str:
-    """Return a key that groups standalone cubins whose paths differ only in the sm number.
-
-    They are builds of the same kernel, and a program loads only one of them.
-    """
+def _kernel_of(binary: Binary) -> str:
+    """Return a key that is the same for standalone cubins whose paths differ only in the sm number."""
     numbers = {str(code.sm) for unit in binary.units for code in unit.codes} if binary.bare else ()
     return re.sub(rf"(?<!\d)({'|'.join(numbers)})[af]?(?!\d)", "\0", binary.path) if numbers else binary.path
+
+
+def _spare_special_packages(judged: Mapping[Selection, Standings]) -> None:
+    """A package of kernels for a few GPUs is no fault beside one with general kernels: that one picks from it."""
+    special = [standings for selection, standings in judged.items() if selection.is_for_some_gpus]
+    others = [
+        standings for selection, standings in judged.items() if selection.package and not selection.is_for_some_gpus
+    ]
+    for standings in special:
+        for sm, files in standings.items():
+            if any(one.judgement.verdict in WORKS for other in others for one in other[sm].values()):
+                lacking = (binary for binary, one in files.items() if one.judgement.cause == "arch-not-built")
+                files |= {b: replace(files[b], role="optional") for b in lacking if not files[b].is_fine}
+
+
+def _other_builds(members: Sequence[Binary], standings: Standings, gpus: Sequence[int]) -> Iterator[Finding]:
+    """Warn where only some of a library's builds for several CUDA releases fit, since any of them may be loaded."""
+    for sm in gpus if not members[0].bare and re.search(r"cu(da)?[-_]?\d", members[0].path) else ():
+        unused = [one.judgement for one in map(standings[sm].__getitem__, members) if one.role == "unused"]
+        if cause := next((judgement.cause for judgement in unused if judgement.verdict == "fails"), None):
+            fitting = ", ".join(binary.name for binary in members if standings[sm][binary].role != "unused")
+            message = f"Of {len(members)} builds of one library, only these work on sm_{sm} here: {fitting}."
+            remedy = "The package loads the one for its framework's CUDA release. Use one of those releases."
+            yield Finding(cause, "warning", message, remedy=remedy, file=members[0].path)
+
+
+def _explain(
+    selection: Selection, binary: Binary, standing: Standing, sm: int, gpus: Sequence[int], driver: Version | None
+) -> Finding:
+    file, package = selection.profiles[binary], selection.package
+    if standing.judgement.lacking:
+        finding = _finding(binary, file, standing.judgement, sm, gpus, driver)
+        finding = replace(finding, subject=package.name if package else None)
+    else:
+        assert file.cuda
+        floor, release = toolkit_floor(file.cuda), f"CUDA {file.cuda if file.cuda.major == 10 else file.cuda.major}"
+        message = f"{binary.name} is built with {release}, which needs driver {floor} or newer, not {driver}."
+        remedy = f"Upgrade the driver to {floor}, or use a build for an older CUDA."
+        finding = Finding("driver-too-old", "error", message, remedy=remedy, file=binary.path, subject=release)
+    if package and standing.role == "optional":
+        message = f"{finding.message} Only those features of {package.name} that use this code are lost."
+        if selection.is_for_some_gpus:
+            message = f"{finding.message} {package.name} serves only other GPUs, and is not used on this one."
+        return replace(finding, severity="warning", message=message, remedy=_if_needed(finding.remedy))
+    return finding
+
+
+def _if_needed(remedy: str) -> str:
+    return f"If you need that, {remedy[0].lower()}{remedy[1:]}"
 
 
 def _targets(file: Profile) -> dict[str, int]:
@@ -102,11 +158,4 @@ def _finding(
         return Finding(judgement.cause, "error", message, evidence, remedy, file=binary.path)
     is_feature = all(unit.optional for unit in judgement.lacking)
     message += f" Only {file.feature} is lost." if is_feature else " Those are written for particular other GPUs."
-    return Finding(
-        judgement.cause,
-        "warning",
-        message,
-        evidence,
-        f"If you need that, {remedy[0].lower()}{remedy[1:]}",
-        file=binary.path,
-    )
+    return Finding(judgement.cause, "warning", message, evidence, _if_needed(remedy), file=binary.path)

@@ -2,20 +2,23 @@
 
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from cudamatrix.findings import Finding, Severity
 from cudamatrix.rules.binaries.binary import Binary
 from cudamatrix.rules.facts.libraries import belongs, is_plug_in, library_facts, stem
-from cudamatrix.verify.audit.loader import FoundVia, Link, Loader
+from cudamatrix.verify.audit.loader import FoundVia, Link, Loader, Process
+from cudamatrix.verify.audit.packages import Package
 from cudamatrix.verify.audit.symbols import Unresolved, demangle, find_unresolved
 from cudamatrix.verify.audit.tree import Tree
 
 _ONE_CUDA = "Keep one CUDA: remove the other copy, or take its folder out of LD_LIBRARY_PATH and ld.so.conf."
 
 
-def judge_linking(tree: Tree, loader: Loader) -> Iterator[Finding]:
+def judge_linking(tree: Tree, loader: Loader, packages: Mapping[Binary, Package]) -> Iterator[Finding]:
     processes = loader.processes()
+    optional = _optional_libraries(processes, packages)
     for_gpu = {
         binary
         for process in processes
@@ -31,13 +34,42 @@ def judge_linking(tree: Tree, loader: Loader) -> Iterator[Finding]:
 
     all_unresolved = find_unresolved(processes)
     for unresolved in all_unresolved:
-        yield _unresolved_finding(
-            unresolved, found_via.get(unresolved.provider, FoundVia.ALREADY_LOADED), unresolved.user in for_gpu
-        )
+        via = found_via.get(unresolved.provider, FoundVia.ALREADY_LOADED)
+        finding = _unresolved_finding(unresolved, via, unresolved.user in for_gpu)
+        is_spared = unresolved.user in optional and finding.cause != "mixed-libraries"
+        yield _as_optional(finding, packages[unresolved.user]) if is_spared else finding
     broken = {(unresolved.user, unresolved.provider) for unresolved in all_unresolved}
-    yield from _missing(tree, loader, list(links.values()), for_gpu)
+    yield from _missing(tree, loader, list(links.values()), for_gpu, {file: packages[file] for file in optional})
     yield from _mixed(tree, loader, [link for link in links.values() if (link.user, link.found) not in broken])
     yield from _bundled_driver(tree, loader, links.values())
+
+
+def _optional_libraries(processes: Sequence[Process], packages: Mapping[Binary, Package]) -> set[Binary]:
+    """Return the files that a package does without: it has another that loads its main kernels, and not them."""
+    entries: dict[Package, list[Process]] = {}
+    for process in processes:
+        if (package := packages.get(process.root)) and any(file in process.loaded for file in package.main):
+            entries.setdefault(package, []).append(process)
+    optional: set[Binary] = set()
+    for package, own in entries.items():
+        needed = set.intersection(*(set(process.loaded) for process in own))
+        below, queue = set(package.main), list(package.main)
+        uses: dict[Binary, list[Binary]] = {}
+        for link in (link for process in own for link in process.links if link.found):
+            uses.setdefault(link.user, []).append(link.found or link.user)
+        while queue:
+            fresh = set(uses.get(queue.pop(), ())) - below
+            below |= fresh
+            queue += fresh
+        optional.update(
+            b for b in package.binaries if b not in needed and b not in below and not _is_gpu_library(b.soname)
+        )
+    return optional
+
+
+def _as_optional(finding: Finding, package: Package) -> Finding:
+    message = f"{finding.message} {package.name} loads its main kernels without that file."
+    return replace(finding, severity="warning", message=message, subject=package.name)
 
 
 def _is_gpu_library(name: str) -> bool:
@@ -66,12 +98,14 @@ def _unresolved_finding(unresolved: Unresolved, via: FoundVia, for_gpu: bool) ->
     return Finding("version-conflict", "error" if for_gpu else "warning", message, evidence, remedy, file=path)
 
 
-def _missing(tree: Tree, loader: Loader, links: Sequence[Link], for_gpu: set[Binary]) -> Iterator[Finding]:
+def _missing(
+    tree: Tree, loader: Loader, links: Sequence[Link], for_gpu: set[Binary], optional: Mapping[Binary, Package]
+) -> Iterator[Finding]:
     names: dict[Binary, list[str]] = {}
     by_wheel: dict[str, set[str]] = {}
     for link in links:
         if link.found is None and not belongs(link.name, "driver") and not is_plug_in(link.user.path):
-            if (site := loader.site_of(link.user)) and site in tree.wheels:
+            if (site := tree.site_of(link.user.path)) and site in tree.wheels:
                 by_wheel.setdefault(site, set()).add(link.name)
             else:
                 names.setdefault(link.user, []).append(link.name)
@@ -81,13 +115,20 @@ def _missing(tree: Tree, loader: Loader, links: Sequence[Link], for_gpu: set[Bin
         yield Finding("missing-library", "warning", message, remedy=remedy, file=wheel)
     for user, lacking in names.items():
         # A loose file is expected to get CUDA and torch from wherever it will be installed.
-        is_installed = tree.is_image or loader.site_of(user)
+        is_installed = tree.is_image or tree.site_of(user.path)
         is_error = user in for_gpu if is_installed else not all(map(_is_gpu_library, lacking))
         where = "in the image" if tree.is_image else "on this host"
         message = f"{user.name} needs {', '.join(lacking[:12])}, which the loader would not find {where}."
         evidence = "".join(f"{copy.path} is on no search path." for copy in loader.named(lacking[0])[:1])
         remedy = "Install the package that has it, or list its folder in /etc/ld.so.conf.d."
-        yield Finding("missing-library", "error" if is_error else "warning", message, evidence, remedy, file=user.path)
+        finding = Finding(
+            "missing-library", "error" if is_error else "warning", message, evidence, remedy, file=user.path
+        )
+        # Without the library that a module wraps, such as cuBLAS, the package is of little use.
+        wraps_cuda = any(belongs(name, "core") and not name.startswith(("libcudart", "libcudnn")) for name in lacking)
+        is_other_cuda = bool(user.cuda and tree.cuda and user.cuda.major != tree.cuda.major)
+        is_spared = user in optional and (is_other_cuda or not wraps_cuda)
+        yield _as_optional(finding, optional[user]) if is_spared else finding
 
 
 def _mixed(tree: Tree, loader: Loader, links: Sequence[Link]) -> Iterator[Finding]:

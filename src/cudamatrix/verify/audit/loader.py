@@ -14,10 +14,9 @@ from cudamatrix.rules.binaries.binary import Binary
 from cudamatrix.rules.facts.libraries import belongs, library_facts
 from cudamatrix.verify.audit.tree import Tree
 
-MAX_LOADED = 2000
+MAX_LOADED = 10_000
 
 _PYTHON_PREFIX = re.compile(r"(.*)/lib(?:64)?/(python\d\.\d+t?)/")
-_SITE = re.compile(r".*/(?:site|dist)-packages(?=/)")
 
 
 class FoundVia(StrEnum):
@@ -100,12 +99,6 @@ class Loader:
         folders = _expand(user, (*user.dynamic.rpath, *user.dynamic.runpath))
         return self._search(user, name, folders) or self._from_packages(user, name)
 
-    def site_of(self, binary: Binary) -> str | None:
-        """Return the site-packages folder that holds the file, if any."""
-        if match := _SITE.match(binary.path):
-            return match[0]
-        return max((site for site in self._tree.sites if binary.path.startswith(f"{site}/")), key=len, default=None)
-
     def _start(self, root: Binary) -> Process:
         assert root.dynamic
         process, inherited = Process(root), tuple[str, ...]()
@@ -126,7 +119,7 @@ class Loader:
         if not any(belongs(name, "torch") for name in root.dynamic.needed):
             return []
         folders = [binary.path.rpartition("/lib/")[0] for binary in self.named("libc10.so")]
-        if site := self.site_of(root):
+        if site := self._tree.site_of(root.path):
             folders = [f"{site}/torch", *folders]
         elif ".so" not in root.name:
             return []
@@ -182,7 +175,7 @@ class Loader:
 
     def _from_packages(self, user: Binary, name: str) -> Binary | None:
         """Find a library in site-packages, where Python packages preload theirs (and NVIDIA's) by full path."""
-        site = self.site_of(user)
+        site = self._tree.site_of(user.path)
         copies = [copy for copy in self.named(name) if site and copy.path.startswith(f"{site}/")]
         if not copies and belongs(name, "torch"):
             copies = [copy for copy in self.named(name) if copy.path.endswith(f"/torch/lib/{name}")]

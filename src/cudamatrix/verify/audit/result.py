@@ -1,8 +1,9 @@
 """What an audit found, as data and as text."""
 
+import posixpath
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from cudamatrix.console import table
@@ -10,6 +11,9 @@ from cudamatrix.findings import Finding, has_error
 from cudamatrix.rules.facts.gpus import architectures
 from cudamatrix.rules.units import Verdict, worst
 from cudamatrix.rules.versions import Version
+
+# How many files or findings of a kind a text report shows.
+_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,8 @@ class Audit:
     code_findings: list[Finding]
     loader_findings: list[Finding]
     unused_allow: tuple[str, ...] = ()
+    # The GPUs for which a package cannot compile its kernels at run time.
+    unknown_to_compilers: tuple[int, ...] = ()
 
     @property
     def findings(self) -> list[Finding]:
@@ -63,7 +69,8 @@ class Audit:
         counted = [file for file in self.with_kernels if not file.allowed] or self.with_kernels
         if not counted or self.unread:
             return []
-        return [sm for sm in architectures() if all(sm in file.covered for file in counted)]
+        gpus = (sm for sm in architectures() if sm not in self.unknown_to_compilers)
+        return [sm for sm in gpus if all(sm in file.covered for file in counted)]
 
     @property
     def passed(self) -> bool:
@@ -93,12 +100,13 @@ class Audit:
 
     def notes(self) -> list[str]:
         """Return remarks that are not findings: files that could not be judged, and unused `allow` entries."""
+        unknown = [
+            f"{file.path}: unknown\n  {file.reason}" + (f"\n  Allowed: {file.allowed}" if file.allowed else "")
+            for file in self.files
+            if file.verdict == "unknown"
+        ]
         return [
-            *(
-                f"{file.path}: unknown\n  {file.reason}" + (f"\n  Allowed: {file.allowed}" if file.allowed else "")
-                for file in self.files
-                if file.verdict == "unknown"
-            ),
+            *_first(unknown, "unknown files"),
             *(f"`allow` names {name}, against which nothing was found." for name in self.unused_allow),
         ]
 
@@ -108,13 +116,52 @@ class Audit:
             head = [f"Will not load: {', '.join(causes)}.", f"GPU code alone: {head[0]}"]
         if self.with_kernels:
             head.append(f"Covers: {' '.join(f'sm_{sm}' for sm in self.covered) or 'no known GPU'}")
+        limited = [file for file in self.with_kernels if file.verdict != "runs" and (file.verdict or not self.gpus)]
+        limited.sort(key=lambda file: (file.verdict != "fails", -file.units))
         rows = [
-            (f"  {file.verdict or ''}", file.path.rpartition("/")[2], _units(file.units), " ".join(file.targets))
-            for file in self.with_kernels
-            if file.verdict != "runs"
+            (f"  {file.verdict or ''}", posixpath.basename(file.path), _units(file.units), " ".join(file.targets))
+            for file in limited[: 2 * _SHOWN]
         ]
-        parts = ["\n".join(head), table(rows) if rows else "", *(finding.to_text() for finding in self.findings)]
+        more = f"\n  and {len(limited) - len(rows)} more" if len(limited) > len(rows) else ""
+        parts = ["\n".join(head), table(rows) + more if rows else "", *describe_findings(self.findings)]
         return "\n\n".join(filter(None, [*parts, *self.notes()]))
+
+
+def merge_alike(findings: Iterable[Finding]) -> list[Finding]:
+    """Turn many findings of one cause, in one package or folder, into one with a count."""
+    groups: dict[tuple[object, ...], list[Finding]] = {}
+    for finding in findings:
+        place = finding.subject or posixpath.dirname(finding.file or "")
+        groups.setdefault((place, finding.cause, finding.severity, finding.allowed), []).append(finding)
+    by_cause: dict[tuple[object, ...], list[Finding]] = {}
+    for (_, *kind), alike in groups.items():
+        by_cause.setdefault(tuple(kind), []).extend(_merged(alike) if len(alike) > _SHOWN else alike)
+    return [one for alike in by_cause.values() for one in (_merged(alike) if len(alike) > 10 * _SHOWN else alike)]
+
+
+def _merged(alike: Sequence[Finding]) -> list[Finding]:
+    first = alike[0]
+    names = list(dict.fromkeys(posixpath.basename(one.file or "") for one in alike if one.file != first.file))
+    count = sum(one.count or 1 for one in alike)
+    listed = f", in {', '.join(names[:_SHOWN])}{' and others' * (len(names) > _SHOWN)}" if names else ""
+    message = f"{first.message} There are {count - (first.count or 1)} more such findings{listed}."
+    return [replace(first, message=message, count=count)]
+
+
+def describe_findings(findings: Sequence[Finding]) -> list[str]:
+    """Give the first errors in full. Warnings get a line each where there are errors, or many of them."""
+    errors = [finding.to_text() for finding in findings if finding.severity == "error"]
+    warnings = sorted((f for f in findings if f.severity == "warning"), key=lambda finding: not finding.allowed)
+    if not errors and len(warnings) <= _SHOWN:
+        return [finding.to_text() for finding in warnings]
+    lines = [f"warning [{f.cause}] {f.message}" + (f" Allowed: {f.allowed}" if f.allowed else "") for f in warnings]
+    shown = max(2 * _SHOWN, sum(bool(finding.allowed) for finding in warnings))
+    return [*_first(errors, "errors"), *["\n".join(_first(lines, "warnings", shown))] * bool(lines)]
+
+
+def _first(texts: Sequence[str], what: str, count: int = _SHOWN) -> list[str]:
+    left = len(texts) - count
+    return [*texts[:count], f"There are {left} more {what}. --json lists them all."] if left > 1 else list(texts)
 
 
 def _units(count: int) -> str:

@@ -11,14 +11,18 @@ from typing import TYPE_CHECKING
 
 from cudamatrix.errors import InputError
 from cudamatrix.findings import Finding, has_error
+from cudamatrix.rules.facts.gpus import architectures
 from cudamatrix.rules.facts.libraries import unhashed
-from cudamatrix.rules.stack import Stack, judge_driver, judge_driver_for_gpu
+from cudamatrix.rules.stack import judge_driver_for_gpu
+from cudamatrix.rules.units import Verdict, worst
 from cudamatrix.rules.versions import Version
+from cudamatrix.verify.audit.compilers import judge_compilers
 from cudamatrix.verify.audit.gpu_code import judge_gpu_code
 from cudamatrix.verify.audit.installation import judge_installation
 from cudamatrix.verify.audit.linking import judge_linking
 from cudamatrix.verify.audit.loader import Loader
-from cudamatrix.verify.audit.result import Audit, FileResult
+from cudamatrix.verify.audit.packages import packages_of
+from cudamatrix.verify.audit.result import Audit, FileResult, merge_alike
 from cudamatrix.verify.audit.scan import scan_image, scan_path
 from cudamatrix.verify.audit.tree import HostTree, ImageTree, Tree
 
@@ -87,20 +91,28 @@ def _judge(tree: Tree, gpus: Sequence[int], driver: Version | None, allow: Mappi
         reason = reason_to_allow(finding.file)
         return replace(finding, severity="warning", remedy=f"Allowed: {reason}", allowed=reason) if reason else finding
 
+    packages = packages_of(tree)
     # The loader comes first: reading symbols can show a file to be damaged.
-    on_loading = list(map(accept, dict.fromkeys([*judge_linking(tree, Loader(tree)), *judge_installation(tree)])))
-    on_host = list(_judge_host(tree, gpus, driver))
+    on_loading = [*judge_linking(tree, Loader(tree), packages), *judge_installation(tree)]
+    on_loading = merge_alike(map(accept, dict.fromkeys(on_loading)))
+    on_host = [finding for sm in gpus for finding in judge_driver_for_gpu(driver, sm)] if driver else []
+    on_compilers = list(judge_compilers(tree, packages, gpus))
     files, on_code = [], [*on_host]
-    for file, findings in judge_gpu_code(tree, gpus, driver):
+    for file, findings in judge_gpu_code(tree, packages, gpus, driver):
+        if own := [finding for finding in on_compilers if finding.file == file.path]:
+            verdict: Verdict = "fails" if has_error(own) else "partial"
+            file = replace(file, verdict=worst([verdict, file.verdict or verdict]), reason=own[0].message)
         allowed = reason_to_allow(file.path) if file.reason else None
         files.append(_limited_by_driver(replace(file, allowed=allowed), driver, on_host))
-        on_code += map(accept, findings)
+        on_code += map(accept, [*findings, *own])
     files.sort(key=lambda file: file.path)
-    return Audit(gpus, driver, files, on_code, on_loading, tuple(name for name in allow if name not in used))
+    unused = tuple(name for name in allow if name not in used)
+    unusable = [sm for sm in architectures() if has_error(map(accept, judge_compilers(tree, packages, [sm])))]
+    return Audit(gpus, driver, files, merge_alike(on_code), on_loading, unused, tuple(unusable))
 
 
 def _limited_by_driver(file: FileResult, driver: Version | None, on_host: Sequence[Finding]) -> FileResult:
-    """Apply the driver's limits to a file's result: no code runs if the driver is too old for the GPU or runtime."""
+    """Apply the driver's limits to a file's result: no code runs if the driver is too old for the GPU."""
     if not file.units or driver is None:
         return file
     file = replace(file, covered=tuple(sm for sm in file.covered if not has_error(judge_driver_for_gpu(driver, sm))))
@@ -118,13 +130,3 @@ def _matches(pattern: str, path: str) -> bool:
     pattern = pattern.rstrip("/") if pattern.startswith("/") else f"*/{pattern.rstrip('/')}"
     endings = ("", ".[0-9]*", "/*")
     return any(fnmatchcase(name, pattern + ending) for name in (path, unhashed(path)) for ending in endings)
-
-
-def _judge_host(tree: Tree, gpus: tuple[int, ...], driver: Version | None) -> Iterator[Finding]:
-    """Check the driver against the GPUs, and against the oldest CUDA runtime that the files contain or need."""
-    names = (name for file in tree.binaries.values() if file.dynamic for name in (file.soname, *file.dynamic.needed))
-    runtimes = (re.fullmatch(r"libcudart\.so\.([0-9]{2})(\.[0-9])?", unhashed(name)) for name in names)
-    cuda = min((Version.parse(match[1] + (match[2] or ".0")) for match in runtimes if match), default=None)
-    if driver:
-        # No release has the number 0.0, so it sets no floor.
-        yield from judge_driver(Stack(cuda or Version.parse("0.0"), arch=gpus), driver)

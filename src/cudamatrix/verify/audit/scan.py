@@ -69,7 +69,7 @@ def _scan_folder(tree: HostTree, root: str) -> None:
             # Links are not followed: what they lead to inside the folder is met under its own name.
             if stat.S_ISDIR(mode) and not is_ignored(f"{path.removeprefix(root)}/"):
                 folders += [os.path.join(path, name) for name in sorted(os.listdir(path), reverse=True)]
-            elif stat.S_ISREG(mode) and path.endswith(".whl") and os.path.dirname(path) == root:
+            elif stat.S_ISREG(mode) and path.endswith(".whl"):
                 _scan_wheel(tree, path)
             elif stat.S_ISREG(mode):
                 with open(path, "rb", buffering=0) as file:

@@ -6,16 +6,20 @@ import os
 import posixpath
 import re
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import IO
 
 from cudamatrix.rules.binaries.binary import Binary, read_binary
 from cudamatrix.rules.binaries.window import Window
+from cudamatrix.rules.versions import Version
+from cudamatrix.verify.audit.distribution import Distribution
 
 MAX_TEXT = 16 << 20
 # As in Linux.
 _MAX_LINKS = 40
-_PACKAGE_LIST = re.compile(r"(.*)/([^/]+)\.dist-info/RECORD")
+_DIST_INFO = re.compile(r"(.*)/([^/]+)\.dist-info/(RECORD|WHEEL|METADATA)")
+_SITE = re.compile(r".*/(?:site|dist)-packages(?=/)")
 _RECORDED_LIBRARY = re.compile(r"^([^,\n]+\.so[.\d]*),(sha256=[\w-]+)", re.MULTILINE)
 _CMAKE = re.compile(r"(.*)/share/cmake-(\d{1,3}\.\d{1,3})/Modules/FindCUDA\.cmake")
 
@@ -38,6 +42,8 @@ class Tree(ABC):
         # Folders that hold Python packages; for each library there, the hash that each package records for it.
         self.sites: set[str] = set()
         self.owners: dict[str, dict[str, str]] = {}
+        # By site and the name of its .dist-info folder.
+        self.distributions: dict[tuple[str, str], Distribution] = defaultdict(Distribution)
         # The prefix of each CMake, its version, and whether its FindCUDA knows that cublas_device is gone.
         self.cmakes: list[tuple[str, str, bool]] = []
 
@@ -55,13 +61,29 @@ class Tree(ABC):
     def settings(self, pattern: str) -> dict[str, str]:
         """Return the text of each ld.so.conf file that matches the glob, by its path."""
 
+    @property
+    def cuda(self) -> Version | None:
+        """The release of NVIDIA's runtime wheel, if the tree has exactly one."""
+        names = (re.match(r"nvidia_cuda_runtime\w*-(\d{1,2}\.\d{1,2})\.", name) for _, name in self.distributions)
+        releases = {match[1] for match in names if match}
+        return Version.parse(releases.pop()) if len(releases) == 1 else None
+
+    def site_of(self, path: str) -> str | None:
+        """Return the site-packages folder or the wheel that holds the file, if any."""
+        if match := _SITE.match(path):
+            return match[0]
+        return max((site for site in self.sites if path.startswith(f"{site}/")), key=len, default=None)
+
     def wants_text(self, path: str) -> bool:
-        return path.endswith((".dist-info/RECORD", "/Modules/FindCUDA.cmake"))
+        return path.endswith(
+            (".dist-info/RECORD", ".dist-info/WHEEL", ".dist-info/METADATA", "/Modules/FindCUDA.cmake")
+        )
 
     def add_text(self, path: str, text: str) -> None:
-        if match := _PACKAGE_LIST.fullmatch(path):
+        if match := _DIST_INFO.fullmatch(path):
             self.sites.add(match[1])
-            for name, digest in _RECORDED_LIBRARY.findall(text):
+            self.distributions[match[1], match[2]].read(match[3], text)
+            for name, digest in _RECORDED_LIBRARY.findall(text) if match[3] == "RECORD" else ():
                 self.owners.setdefault(posixpath.normpath(f"{match[1]}/{name}"), {})[match[2]] = digest
         elif match := _CMAKE.fullmatch(path):
             self.cmakes.append((match[1], match[2], bool(re.search(r'VERSION_LESS "?9\.2', text))))

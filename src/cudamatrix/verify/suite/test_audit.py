@@ -9,7 +9,7 @@ from packaging.utils import canonicalize_name
 from cudamatrix.findings import Finding, has_error
 from cudamatrix.image.engine import connect
 from cudamatrix.rules.versions import Version
-from cudamatrix.verify.audit.result import Audit
+from cudamatrix.verify.audit.result import Audit, describe_findings
 from cudamatrix.verify.audit.run import audit_image
 from cudamatrix.verify.job import Job
 
@@ -33,7 +33,7 @@ def conclude(report_finding: Callable[[Finding], None], record_property: Callabl
         ordered = sorted(findings, key=lambda finding: finding.severity)
         for finding in ordered:
             report_finding(finding)
-        detail = "\n".join([summary, *(finding.to_text() for finding in ordered)])
+        detail = "\n".join([summary, *describe_findings(ordered)])
         if has_error(ordered):
             record_property("cause", ordered[0].cause)
             pytest.fail(detail, pytrace=False)
