@@ -8,7 +8,8 @@ from dataclasses import replace
 from cudamatrix.findings import Finding, Severity
 from cudamatrix.rules.binaries.binary import Binary
 from cudamatrix.rules.facts.libraries import belongs, is_plug_in, library_facts, stem
-from cudamatrix.verify.audit.loader import FoundVia, Link, Loader, Process
+from cudamatrix.verify.audit.loader import FoundVia, Link, Loader
+from cudamatrix.verify.audit.optional import optional_libraries, other_builds
 from cudamatrix.verify.audit.packages import Package
 from cudamatrix.verify.audit.symbols import Unresolved, demangle, find_unresolved
 from cudamatrix.verify.audit.tree import Tree
@@ -18,7 +19,7 @@ _ONE_CUDA = "Keep one CUDA: remove the other copy, or take its folder out of LD_
 
 def judge_linking(tree: Tree, loader: Loader, packages: Mapping[Binary, Package]) -> Iterator[Finding]:
     processes = loader.processes()
-    optional = _optional_libraries(processes, packages)
+    optional = optional_libraries(processes, packages)
     for_gpu = {
         binary
         for process in processes
@@ -33,7 +34,10 @@ def judge_linking(tree: Tree, loader: Loader, packages: Mapping[Binary, Package]
     found_via = {link.found: link.via for link in links.values() if link.via != FoundVia.ALREADY_LOADED}
 
     all_unresolved = find_unresolved(processes)
-    for unresolved in all_unresolved:
+    lacking = (link.user for link in links.values() if link.found is None and not belongs(link.name, "driver"))
+    unused = other_builds({*lacking, *(unresolved.user for unresolved in all_unresolved)}, processes, packages)
+    links = {key: link for key, link in links.items() if link.user not in unused}
+    for unresolved in (unresolved for unresolved in all_unresolved if unresolved.user not in unused):
         via = found_via.get(unresolved.provider, FoundVia.ALREADY_LOADED)
         finding = _unresolved_finding(unresolved, via, unresolved.user in for_gpu)
         is_spared = unresolved.user in optional and finding.cause != "mixed-libraries"
@@ -42,29 +46,6 @@ def judge_linking(tree: Tree, loader: Loader, packages: Mapping[Binary, Package]
     yield from _missing(tree, loader, list(links.values()), for_gpu, {file: packages[file] for file in optional})
     yield from _mixed(tree, loader, [link for link in links.values() if (link.user, link.found) not in broken])
     yield from _bundled_driver(tree, loader, links.values())
-
-
-def _optional_libraries(processes: Sequence[Process], packages: Mapping[Binary, Package]) -> set[Binary]:
-    """Return the files that a package does without: it has another that loads its main kernels, and not them."""
-    entries: dict[Package, list[Process]] = {}
-    for process in processes:
-        if (package := packages.get(process.root)) and any(file in process.loaded for file in package.main):
-            entries.setdefault(package, []).append(process)
-    optional: set[Binary] = set()
-    for package, own in entries.items():
-        needed = set.intersection(*(set(process.loaded) for process in own))
-        below, queue = set(package.main), list(package.main)
-        uses: dict[Binary, list[Binary]] = {}
-        for link in (link for process in own for link in process.links if link.found):
-            uses.setdefault(link.user, []).append(link.found or link.user)
-        while queue:
-            fresh = set(uses.get(queue.pop(), ())) - below
-            below |= fresh
-            queue += fresh
-        optional.update(
-            b for b in package.binaries if b not in needed and b not in below and not _is_gpu_library(b.soname)
-        )
-    return optional
 
 
 def _as_optional(finding: Finding, package: Package) -> Finding:
