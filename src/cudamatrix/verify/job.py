@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 JOB_VARIABLE = "CUDAMATRIX_VERIFY_JOB"
 SUITE = Path(__file__).resolve().with_name("suite")
+UNEXPECTED_PASS = "it passed, though it is marked xfail"
 
 Status = Literal["passed", "failed", "not-run"]
 
@@ -29,6 +30,10 @@ class Job(BaseModel):
     # The source packages that `allow:` may name for the build's sake, and not the audit's.
     built_with_cuda: list[str] = []
     own_base: bool
+    apt: list[str] = []
+    # What `copy:` writes, each path with whether it is a folder, and the image that it is written on, if that is here.
+    copied: dict[str, bool] = {}
+    below_copy: str | None = None
     tests: list[str]
     require_gpu: bool
     results_file: str
@@ -43,6 +48,16 @@ class CheckResult(BaseModel):
 
 
 class Results(BaseModel):
+    """Saved before each test, so that it outlives a crash."""
+
     gpu: dict[str, Any] | None = None
     checks: list[CheckResult] = []
     findings: list[dict[str, Any]] = []
+    # Failures of which pytest knows nothing: files and classes whose tests it left out.
+    uncollected: list[CheckResult] = []
+    # The tests that were collected and have not started, and the one that has started and not finished.
+    waiting: dict[int, CheckResult] = {}
+    running: CheckResult | None = None
+    # What interrupted pytest, and whether it reached the end of its session.
+    stop: str | None = None
+    ended: bool = False

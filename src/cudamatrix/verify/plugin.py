@@ -6,42 +6,22 @@ import re
 from collections.abc import Callable, Generator
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pytest
-from testinfra.backend.base import BaseBackend
-from testinfra.host import Host
 
+from cudamatrix.console import printable
+from cudamatrix.files import write_text
 from cudamatrix.findings import Finding
-from cudamatrix.image.engine import connect
 from cudamatrix.probe.spec import Spec, checks_for
-from cudamatrix.verify.job import JOB_VARIABLE, SUITE, CheckResult, Job, Results, Status
+from cudamatrix.verify import collection, returns
+from cudamatrix.verify.host import host_for
+from cudamatrix.verify.job import JOB_VARIABLE, SUITE, UNEXPECTED_PASS, CheckResult, Job, Results, Status
 
+_GPU_REQUIRED = "a GPU is required"
 _RESULTS = Results()
-
-
-class EngineBackend(BaseBackend):  # type: ignore[misc]
-    """A testinfra backend that runs commands through the engine's API.
-
-    testinfra's own Docker backend needs the `docker` command, which may be absent or talk to another engine.
-    """
-
-    NAME = "cudamatrix"
-
-    def run(self, command: str, *arguments: str, **_: Any) -> Any:
-        line = self.get_command(command, *arguments)
-        status, stdout, stderr = connect().execute(self.hostname, ["/bin/sh", "-c", line])
-        return self.result(status, self.encode(line), stdout, stderr)
-
-
-class ContainerHost(Host):  # type: ignore[misc]
-    def check_output(self, command: str, *arguments: str, **options: Any) -> Any:
-        """Run a command and return its stdout. Unlike testinfra's, a failure shows the output as text, not bytes."""
-        result = self.run(command, *arguments, **options)
-        if result.rc:
-            output = (result.stderr or result.stdout).strip()[-3000:]
-            raise AssertionError(f"`{self.backend.quote(command, *arguments)}` ended with {result.rc}\n{output}")
-        return result.stdout.rstrip("\r\n")
+# The files that gave a test, and the files and folders whose collection failed or was skipped.
+_SEEN: set[Path] = set()
 
 
 @cache
@@ -58,10 +38,7 @@ def image() -> Job:
 @pytest.fixture(scope="session")
 def host(image: Job) -> Any:
     """A testinfra host: the image's container."""
-    backend = EngineBackend(image.container)
-    container = ContainerHost(backend)
-    backend.set_host(container)
-    return container
+    return host_for(image.container)
 
 
 @pytest.fixture(scope="session")
@@ -102,68 +79,143 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(
-    item: pytest.Item, call: pytest.CallInfo[None]
-) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+def pytest_make_collect_report(
+    collector: pytest.Collector,
+) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
     report = yield
-    if report.passed and report.when != "call":
-        return report
-    properties = dict(item.user_properties)
-    on_gpu = item.get_closest_marker("gpu") is not None
-    detail = str(call.excinfo.value).strip()[:4000] if call.excinfo else str(properties.get("detail", ""))
-    if call.excinfo and isinstance(lookup := call.excinfo.value, pytest.FixtureLookupError):
-        detail = f"there is no fixture {lookup.argname!r}. Ours are host, image and probe."
-    elif hasattr(report, "wasxfail") and report.skipped:
-        detail = f"it ran, and failed as it is expected to: {detail}"
-    name = re.sub(r"^test_probe\[(.*)\]$|^test_", r"\1", item.name) if "[" in item.name else _dashed(item.name)
-    if not item.path.is_relative_to(SUITE):
-        place = f"{item.path.name}:{(item.location[1] or 0) + 1}"
-        detail = f"{place}: {detail}" if report.failed else detail
-        name += f" ({place})" * (report.when != "teardown" and any(check.name == name for check in _RESULTS.checks))
-    if report.skipped and on_gpu and _job().require_gpu:
-        report.outcome = "failed"
-        report.longrepr = detail = f"a GPU is required; {detail}"
-    _RESULTS.checks.append(
-        CheckResult(
-            name=name,
-            level="gpu" if on_gpu else "static",
-            status="passed" if report.passed else "not-run" if report.skipped else "failed",
-            detail=detail or (call.excinfo.typename if call.excinfo else ""),
-            cause=str(properties["cause"]) if properties.get("cause") else None,
-        )
-    )
-    return report
-
-
-def pytest_collectreport(report: pytest.CollectReport) -> None:
     if not report.passed:
-        detail = report.longreprtext[-2000:]
+        _SEEN.add(collector.path)
+        detail = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext[-2000:]
         if "ModuleNotFoundError" in detail:
             detail += "\nTests run on this host. Reach the image through `host`: host.check_output('python -c ...')"
         status: Status = "failed" if report.failed else "not-run"
         _RESULTS.checks.append(
             CheckResult(name=report.nodeid or "collection", level="static", status=status, detail=detail)
         )
-
-
-def pytest_collection_finish(session: pytest.Session) -> None:
-    """Record a failed check for each of the user's test paths that holds no test, so that it cannot pass unnoticed."""
-    if _RESULTS.checks:  # So far, only a file that could not be collected, which is reported already.
-        return
-    for path in map(Path, _job().tests):
-        if not any(item.path.is_relative_to(path) for item in session.items):
-            detail = f"no test is in {path.name}. Files are named test_*.py, and functions test_*."
-            _RESULTS.checks.append(CheckResult(name="own-tests", level="static", status="failed", detail=detail))
+    elif reason := collection.why_not_collected(collector):
+        _SEEN.add(collector.path)
+        _fail_uncollected(f"{collector.path.name}: {reason}")
+    return report
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:
-    """Treat the marker `GPU`, in any case, as `gpu`."""
+    """Note the test before any conftest.py can deselect it. The marker `GPU`, in any case, counts as `gpu`."""
     if any(mark.name.lower() == "gpu" != mark.name for mark in item.iter_markers()):
         item.add_marker("gpu")
+    _SEEN.add(item.path)
+    _RESULTS.waiting[id(item)] = _check(item, "not-run", "the suite did not reach it")
 
 
+def pytest_collection_finish(session: pytest.Session) -> None:
+    paths = [Path(argument) for argument in session.config.args]
+    for path in collection.without_tests(paths, _SEEN, session.config):
+        _fail_uncollected(f"no test is in {path.name}. Files are named test_*.py, and functions test_*.")
+    # A conftest.py sees our tests too, and one that skips all that is marked `gpu` means only its own.
+    for item in filter(_is_ours, session.items):
+        item.own_markers[:] = [mark for mark in item.own_markers if mark.name not in ("skip", "skipif", "xfail")]
+    _save()
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
+    waiting = _RESULTS.waiting.pop(id(item), None)
+    _RESULTS.running, recorded = _check(item, "not-run", ""), len(_RESULTS.checks)
+    _save()
+    result = yield
+    _RESULTS.running = None
+    if waiting and len(_RESULTS.checks) == recorded:
+        _RESULTS.waiting[id(item)] = waiting
+    return result
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call(item: pytest.Item) -> None:
+    if isinstance(item, pytest.Function):
+        returns.watch(item)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if report.passed and report.when != "call":
+        return report
+    detail = _detail(item, call, report)
+    if fault := _hidden_fault(item, report, detail):
+        report.outcome = "failed"
+        report.longrepr = detail = fault
+        vars(report).pop("wasxfail", None)  # With it, junit.xml would show a skip.
+    check = _check(item, "passed" if report.passed else "not-run" if report.skipped else "failed", detail)
+    check.cause = str(dict(item.user_properties).get("cause") or "") or None
+    if not _is_ours(item):
+        place = f"{item.path.name}:{(item.location[1] or 0) + 1}"
+        if report.failed and not detail.startswith(_GPU_REQUIRED):
+            check.detail = f"{place}: {check.detail}"
+        if report.when != "teardown" and any(other.name == check.name for other in _RESULTS.checks):
+            check.name += f" ({place})"
+    _RESULTS.checks.append(check)
+    return report
+
+
+def pytest_keyboard_interrupt(excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+    """pytest.exit() arrives here too."""
+    name = "pytest.exit" if isinstance(excinfo.value, pytest.exit.Exception) else excinfo.typename
+    _RESULTS.stop = f"{name}({str(excinfo.value)[:500]!r})"
+
+
+@pytest.hookimpl(trylast=True)
 def pytest_sessionfinish() -> None:
-    Path(_job().results_file).write_text(_RESULTS.model_dump_json(), encoding="utf-8")
+    _RESULTS.ended = True
+    _save()
+
+
+def _detail(item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport) -> str:
+    expected: str | None = getattr(report, "wasxfail", None)
+    if call.excinfo is None:
+        if expected is not None:
+            return f"{UNEXPECTED_PASS}: {expected}".removesuffix(": ")
+        return report.longreprtext or str(dict(item.user_properties).get("detail", ""))
+    error = call.excinfo.value
+    if isinstance(error, pytest.FixtureLookupError):
+        return f"there is no fixture {error.argname!r}. Ours are host, image and probe."
+    if isinstance(error, SystemExit):
+        return f"it called sys.exit({error.code!r}). Use `assert`."
+    text = str(error).strip()[:4000] or call.excinfo.typename
+    if expected is None or not report.skipped:
+        return text
+    if isinstance(error, pytest.xfail.Exception) or report.when != "call":
+        return f"it is expected to fail, and did not run to its end: {text}"
+    return f"it ran, and failed as it is expected to: {text}"
+
+
+def _hidden_fault(item: pytest.Item, report: pytest.TestReport, detail: str) -> str | None:
+    """Return why the test has failed, where pytest says otherwise or does not say why."""
+    if returns.never_started(item) and report.when == "call" and (report.passed or "async def" in detail):
+        return returns.NEVER_RAN
+    if report.skipped and _is_ours(item) and report.when == "setup":
+        return f"a conftest.py skipped one of the built-in checks: {detail}"
+    if report.skipped and item.get_closest_marker("gpu") and _job().require_gpu:
+        return f"{_GPU_REQUIRED}; {detail}"
+    return None
+
+
+def _is_ours(item: pytest.Item) -> bool:
+    return item.path.is_relative_to(SUITE)
+
+
+def _check(item: pytest.Item, status: Status, detail: str) -> CheckResult:
+    name = re.sub(r"^test_probe\[(.*)\]$|^test_", r"\1", item.name) if "[" in item.name else _dashed(item.name)
+    level: Literal["gpu", "static"] = "gpu" if item.get_closest_marker("gpu") else "static"
+    return CheckResult(name=name, level=level, status=status, detail=printable(detail))
+
+
+def _fail_uncollected(detail: str) -> None:
+    _RESULTS.uncollected.append(CheckResult(name="own-tests", level="static", status="failed", detail=detail))
+
+
+def _save() -> None:
+    write_text(Path(_job().results_file), _RESULTS.model_dump_json())
 
 
 def _dashed(name: str) -> str:

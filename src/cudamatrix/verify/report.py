@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError, field_validator
 
-from cudamatrix.console import table
 from cudamatrix.errors import InputError
 from cudamatrix.matrix.model import Matrix, Row
 from cudamatrix.verify.job import CheckResult
@@ -68,12 +67,6 @@ class Report(BaseModel):
             f"{count('not-run')} not run, {count('failed')} failed"
         )
 
-    def to_text(self) -> str:
-        gpu = self.gpu and f"{self.gpu['name']} (sm_{self.gpu['sm']}), driver {self.gpu['driver']}"
-        lines = [f"{self.id}  {self.image_id}", f"GPU: {gpu or 'none'}"]
-        rows = [(f"  {check.status}", check.level, check.name, _detail(check)) for check in self.checks]
-        return "\n".join([*lines, table(rows), f"{self.id} {self.status}: {self.summary()}"])
-
 
 def is_allowed(finding: dict[str, Any]) -> bool:
     return finding.get("allowed") is not None
@@ -95,8 +88,3 @@ def read_report(path: Path) -> Report:
         return Report.model_validate_json(path.read_text(encoding="utf-8-sig", errors="replace"))
     except ValidationError:
         raise InputError(f"{path} is not a report of format version 1. Run `cudamatrix verify` again.") from None
-
-
-def _detail(check: CheckResult) -> str:
-    cause = f"[{check.cause}] " if check.cause else ""
-    return cause + check.detail.replace("\n", "\n      ")

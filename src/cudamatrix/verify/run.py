@@ -1,9 +1,6 @@
 """Start a container of the image, run the suite against it, and save the results."""
 
-import os
 import re
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
@@ -12,18 +9,20 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from cudamatrix.console import note
-from cudamatrix.errors import FailedError, InputError
+from cudamatrix.errors import InputError
 from cudamatrix.files import write_text
 from cudamatrix.findings import Finding
 from cudamatrix.image.build.builder import require_built
 from cudamatrix.image.build.inputs import probe_spec
 from cudamatrix.image.build.plan import Plan
 from cudamatrix.image.engine import Container, Engine
+from cudamatrix.image.install.copies import CopyLayer
 from cudamatrix.image.render import environment
 from cudamatrix.image.source_builds import Source
 from cudamatrix.lock.model import Lock
 from cudamatrix.matrix.model import Row
-from cudamatrix.verify.job import JOB_VARIABLE, SUITE, Job, Results
+from cudamatrix.verify.job import SUITE, Job, Results
+from cudamatrix.verify.process import run_suite
 from cudamatrix.verify.report import Report, report_path, tests_digest
 
 
@@ -36,6 +35,7 @@ def verify(engine: Engine, plan: Plan, *, require_gpu: bool = False, tests: Sequ
     paths = [path.resolve() for path in paths]
     sources: list[Source] = [*plan.lock.packages, *plan.lock.projects]
     tested = tests_digest(plan.matrix, row)
+    copied, below_copy = _copied(engine, plan)
     note(f"{row.id}: verifying")
     folder = plan.matrix.make_results_folder(row)
     # Delete old results first, so that an interrupted run cannot be mistaken for a pass.
@@ -53,12 +53,15 @@ def verify(engine: Engine, plan: Plan, *, require_gpu: bool = False, tests: Sequ
             overridden=overridden(row, plan.lock),
             built_with_cuda=[canonicalize_name(p.name) for p in sources if p.compiles == "cuda"],
             own_base=plan.lock.base is None,
+            apt=list(row.apt),
+            copied=copied,
+            below_copy=below_copy,
             tests=list(map(str, paths[1:])),
             require_gpu=require_gpu,
             results_file=f"{scratch}/results.json",
         )
-        results = _run_pytest(job, paths, Path(scratch))
-        write_text(folder / "junit.xml", Path(scratch, "junit.xml").read_text(encoding="utf-8"))
+        results, junit = run_suite(job, paths, Path(scratch))
+        write_text(folder / "junit.xml", junit)
 
     statuses = {check.status for check in results.checks}
     report = Report(
@@ -87,26 +90,13 @@ def overridden(row: Row, lock: Lock) -> list[str]:
     return sorted(set(map(canonicalize_name, names)))
 
 
-def _run_pytest(job: Job, paths: Sequence[Path], scratch: Path) -> Results:
-    """Run pytest in a subprocess that ignores the pytest settings and plugins of the current project."""
-    (scratch / "job.json").write_text(job.model_dump_json(), encoding="utf-8")
-    (scratch / "pytest.ini").write_text(
-        f"[pytest]\njunit_family = xunit1\njunit_suite_name = {job.id}@{job.image_id}\n"
-    )
-    command = [
-        *(sys.executable, "-B", "-P", "-m", "pytest", "-p", "cudamatrix.verify.plugin", "-p", "no:cacheprovider"),
-        *(f"--config-file={scratch}/pytest.ini", f"--junit-xml={scratch}/junit.xml", "--import-mode=importlib"),
-        *(f"--rootdir={SUITE.parent}", "--continue-on-collection-errors", "-q"),
-        # A conftest.py counts in the user's folder of tests, but not above it.
-        f"--confcutdir={paths[-1] if paths[-1].is_dir() else paths[-1].parent}",
-        *map(str, paths),
-    ]
-    variables = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-    variables |= {JOB_VARIABLE: str(scratch / "job.json"), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    result = subprocess.run(command, env=variables, capture_output=True, errors="replace", check=False)
-    if result.returncode not in (0, 1) or not Path(job.results_file).exists():
-        raise FailedError(f"The test suite could not run.\n{(result.stdout + result.stderr).strip()[-3000:]}")
-    return Results.model_validate_json(Path(job.results_file).read_bytes())
+def _copied(engine: Engine, plan: Plan) -> tuple[dict[str, bool], str | None]:
+    """Return what `copy:` writes, and the stage that it is written on. A pulled image comes without its stages."""
+    for stage in plan.stages:
+        copies = stage.files.get("copy.tar")
+        if stage.name == "sources" and isinstance(copies, CopyLayer) and stage.parent:
+            return copies.paths(), stage.parent.tag if engine.inspect(stage.parent.tag) else None
+    return {}, None
 
 
 def _missing_gpu_findings(container: Container, results: Results) -> Iterator[Finding]:

@@ -11,6 +11,7 @@ from cudamatrix.matrix.load import load_matrix
 from cudamatrix.matrix.model import Row
 from cudamatrix.verify.report import report_path
 from cudamatrix.verify.run import verify
+from cudamatrix.verify.summary import describe
 
 
 @click.command("verify")
@@ -38,7 +39,7 @@ def command(
     def verify_one(row: Row) -> dict[str, Any]:
         report = verify(engine, Plan.of(matrix, row, store.current(row)), require_gpu=require_gpu, tests=tests)
         if not as_json:
-            show(False, {}, f"{report.to_text()}\nSaved in {report_path(matrix, row)} and junit.xml beside it.")
+            show(False, {}, f"{describe(report)}\nAll details are in {report_path(matrix, row)}, and junit.xml is beside it.")
         return report.model_dump()
 
     entries, status = for_each(rows, verify_one)
