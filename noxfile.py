@@ -51,6 +51,6 @@ def examples(session: nox.Session) -> None:
 
 @nox.session(python=False, default=False)
 def bench(session: nox.Session) -> None:
-    """The benchmarks of docs/benchmarks.md, or those named after `--`: check, lock, build, edit, audit, doctor."""
-    for name in session.posargs or ("check", "lock", "build", "edit", "audit", "doctor"):
+    """The benchmarks of docs/benchmarks.md, or those named after `--`, such as build."""
+    for name in session.posargs or ("check", "lock", "build", "edit", "audit", "wheels", "doctor"):
         run(session, "python", str(ROOT / "benchmarks" / f"{name}.py"))

@@ -13,7 +13,7 @@ from filelock import FileLock
 from cudamatrix.console import note
 from cudamatrix.errors import FailedError
 from cudamatrix.files import cache_folder, holding_cache
-from cudamatrix.image.build.config import image_id, labels_of, load_with_config
+from cudamatrix.image.build.config import image_id, is_unedited, labels_of, load_with_config
 from cudamatrix.image.build.context import Contexts
 from cudamatrix.image.build.link import link, standalone_stage
 from cudamatrix.image.build.log import BuildLog, StageLog, without_run_wrapper
@@ -45,6 +45,8 @@ def find_built(engine: Engine, plan: Plan, tag: str | None = None) -> Built | No
     inspected = engine.inspect(tag)
     if inspected is None or labels_of(inspected).get(INPUTS_LABEL) != plan.inputs:
         return None
+    if not is_unedited(engine, inspected):
+        return None
     layers = tuple(inspected["RootFS"]["Layers"])
     return Built(plan.row.id, tag, image_id(engine, inspected), inspected["Size"], inspected["Id"], layers)
 
@@ -52,7 +54,10 @@ def find_built(engine: Engine, plan: Plan, tag: str | None = None) -> Built | No
 def require_built(engine: Engine, plan: Plan) -> Built:
     if built := find_built(engine, plan):
         return built
-    state = "was built from other inputs" if engine.inspect(plan.row.tag) else "is not built"
+    inspected = engine.inspect(plan.row.tag)
+    state = "was built from other inputs" if inspected else "is not built"
+    if labels_of(inspected).get(INPUTS_LABEL) == plan.inputs:
+        state = "was changed after it was built, so it is not what its inputs give"
     raise FailedError(f"{plan.row.id} {state}. Run `cudamatrix build {plan.row.id}`.")
 
 
@@ -87,8 +92,9 @@ class Builder:
     def _build(self, plan: Plan, tag: str) -> Built:
         self.build_stages(plan)
         replaced = self.engine.inspect(tag)
+        is_ours = replaced and INPUTS_LABEL in labels_of(replaced) and is_unedited(self.engine, replaced)
         load_with_config(self.engine, plan, tag)
-        self._remove_if_untagged(replaced if INPUTS_LABEL in labels_of(replaced) else None)
+        self._remove_if_untagged(replaced if is_ours else None)
         built = find_built(self.engine, plan, tag)
         if built is None:
             raise FailedError(f"Another build took the tag {tag} at the same time. Build again.")

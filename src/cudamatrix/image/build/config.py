@@ -62,6 +62,12 @@ def image_id(engine: Engine, inspected: dict[str, Any]) -> str:
     return str(inspected["Id"])
 
 
+def is_unedited(engine: Engine, inspected: dict[str, Any]) -> bool:
+    """Whether the image has the config that we wrote. `docker commit` and `FROM` keep our labels, but not that."""
+    ours = "sha256:" + sha256(canonical_config(inspected, {}, {})).hexdigest()
+    return datetime.fromisoformat(inspected["Created"]).timestamp() == EPOCH and image_id(engine, inspected) == ours
+
+
 def require_image(engine: Engine, tag: str) -> dict[str, Any]:
     inspected = engine.inspect(tag)
     if inspected is None:

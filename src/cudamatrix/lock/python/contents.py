@@ -27,7 +27,7 @@ from cudamatrix.rules.facts.libraries import belongs, is_ignored, library_facts
 _FORMAT = 2
 MAX_FILE = 8 << 30
 _EM_X86_64 = 62
-_LIBRARY = re.compile(r"\.so(\.\d+)*$")
+_LIBRARY = re.compile(r"\.so(\.\d\w*)*$")
 _OPENED = re.compile(rb"lib(?:cu|nv|nccl)\w{0,30}\.so(?:\.\d{1,3}){1,2}(?=\0)")
 _PINS_TORCH = re.compile(rb"^Requires-Dist: torch ?\(?(==|~=)[^;\n]*(;(?![^\n]*extra)[^\n]*)?$", re.MULTILINE)
 _NEEDS_TORCH = re.compile(rb"^Requires-Dist: torch(?![\w.-]).*", re.MULTILINE)
