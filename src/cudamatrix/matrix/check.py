@@ -9,22 +9,20 @@ from packaging.utils import canonicalize_name
 
 from cudamatrix.errors import FailedError
 from cudamatrix.findings import Finding, has_error
+from cudamatrix.matrix.advice import advise
 from cudamatrix.matrix.model import Matrix, Row
 from cudamatrix.matrix.project.markers import applies
 from cudamatrix.rules.facts.packages import package_facts
-from cudamatrix.rules.nearest import nearest_working
 from cudamatrix.rules.packages import judge_packages
-from cudamatrix.rules.stack import Stack, judge
+from cudamatrix.rules.stack import judge
 from cudamatrix.rules.versions import Version
-
-_KEYS = {"cuda": "cuda", "torch": "torch", "python": "python", "drivers": "driver"}
 
 
 def check_images(matrix: Matrix, rows: Iterable[Row]) -> list[Finding]:
     return [
         replace(finding, image=row.id, file=str(matrix.path), line=row.line)
         for row in rows
-        for finding in (*_judge_stack(row.stack), *_judge_row(row))
+        for finding in (*_judge_stack(row), *_judge_row(row))
     ]
 
 
@@ -36,25 +34,23 @@ def require_possible(matrix: Matrix, row: Row) -> list[Finding]:
     return findings
 
 
-def _judge_stack(stack: Stack) -> list[Finding]:
-    findings = judge(stack)
-    if not has_error(findings):
-        return findings
-    advice = _advice(stack)
-    return [replace(f, remedy=f"{f.remedy} {advice}".strip()) if f.severity == "error" else f for f in findings]
+def file_warnings(matrix: Matrix, row: Row) -> list[Finding]:
+    """The warnings about the row's dependency files. They hold whether or not its lock is made anew."""
+    warnings = (finding for finding in row.dependencies.findings if finding.severity == "warning")
+    return [replace(finding, image=row.id, file=str(matrix.path), line=row.line) for finding in warnings]
 
 
-def _advice(stack: Stack) -> str:
-    nearest = nearest_working(stack)
-    if nearest is None:
-        separate = [row.to_yaml() for sm in stack.arch if (row := nearest_working(replace(stack, arch=(sm,))))]
-        return f"No one row serves all of this. These work: {', '.join(separate)}" if separate else ""
-    changes = []
-    for name, key in _KEYS.items():
-        if (value := getattr(nearest, name)) != getattr(stack, name):
-            shown = ", ".join(map(str, value)) if isinstance(value, tuple) else value
-            changes.append(f"{key}: {shown}" if value else f"the default {key}")
-    return f"Use {' and '.join(changes)}. This row works: {nearest.to_yaml()}"
+def _judge_stack(row: Row) -> list[Finding]:
+    """Judge the row's versions, by themselves and against its files. One piece of advice answers all of it."""
+    own, against_files = judge(row.stack), row.dependencies.findings
+    if not has_error(own) and all(finding.remedy for finding in against_files):
+        return [*own, *against_files]
+    advice = advise(row.stack, row.dependencies.stack_claims)
+    otherwise = "Change that line, or replace it under `override:`."
+    return [
+        *(replace(f, remedy=f"{f.remedy} {advice}".strip()) if f.severity == "error" else f for f in own),
+        *(replace(f, remedy=f.remedy or advice or otherwise) for f in against_files),
+    ]
 
 
 def _judge_row(row: Row) -> Iterator[Finding]:
@@ -62,7 +58,6 @@ def _judge_row(row: Row) -> Iterator[Finding]:
         remedy = "No CUDA image can serve it. Start from its maker's own images."
         yield Finding("unsupported-device", "error", f"{device.name} {device.reason}.", remedy=remedy)
 
-    yield from row.dependencies.findings
     requirements = _requirements_in_force(row)
     packages: dict[str, str | None] = {re.split("[ =<>!~]", spec)[0]: None for spec in row.conda}
     for requirement in requirements:

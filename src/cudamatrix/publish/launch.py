@@ -3,15 +3,19 @@
 import os
 import shutil
 import sys
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from cudamatrix.console import note
-from cudamatrix.errors import FailedError, HostError
-from cudamatrix.image.build.builder import require_built
+from cudamatrix.errors import FailedError, HostError, InputError
+from cudamatrix.image.build.builder import find_built
+from cudamatrix.image.build.config import is_unedited
 from cudamatrix.image.build.plan import Plan
 from cudamatrix.image.engine import Engine, connect
 from cudamatrix.lock.store import LockStore
 from cudamatrix.matrix.model import Matrix, Row
+from cudamatrix.publish.ports import Published, ports_to_publish
 from cudamatrix.publish.run_lines import RUNTIMES, Launch, run_command
 
 # The first of these that hides none of the image's files gets the user's folder.
@@ -20,19 +24,36 @@ _MOUNT_POINTS = ("/work", "/workspace", "/mnt/work", "/mnt/cudamatrix-work")
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/dxg")
 
 
-def command_for(matrix: Matrix, row: Row, runtime: str | None, command: list[str], *, only_print: bool) -> list[str]:
+def command_for(
+    matrix: Matrix,
+    row: Row,
+    runtime: str | None,
+    command: list[str],
+    *,
+    only_print: bool,
+    env: Sequence[str] = (),
+    publish: Sequence[Published] = (),
+) -> list[str]:
     """Return the runtime's command line. With `only_print`, a missing engine or image is no error."""
     engine = _engine(needed=not only_print and runtime in (None, "docker") and shutil.which("docker") is not None)
     runtime = runtime or _default_runtime(engine)
     if engine:
         try:
-            _require_current(engine, matrix, row)
+            _require_image(engine, matrix, row)
         except FailedError as error:
             if not only_print:
                 raise
             note(f"warning: {error}")
             engine = None
-    starts_service = not command and bool(row.entrypoint or row.cmd)
+    has_arguments = bool(command) and command[0].startswith("-")
+    if has_arguments and not _has_entrypoint(row, engine):
+        raise InputError(
+            f"{row.id} has no `entrypoint` that could take {command[0]}.",
+            remedy=f"Name the program first: cudamatrix run {row.id} -- PROGRAM {command[0]}",
+        )
+    if runtime == "apptainer" and publish:
+        note(f"{row.id}: Apptainer shares the host's network, so --publish has no effect.")
+    starts_service = has_arguments or (not command and bool(row.entrypoint or row.cmd))
     mount_point = _mount_point(row, engine)
     launch = Launch(
         image=_image(row, runtime, engine, must_exist=not only_print),
@@ -43,9 +64,11 @@ def command_for(matrix: Matrix, row: Row, runtime: str | None, command: list[str
         workdir=row.workdir if starts_service and row.workdir else mount_point,
         # Under rootless Docker, the container's root is the user.
         user=(0, 0) if runtime == "docker" and engine and engine.is_rootless else (os.getuid(), os.getgid()),
-        ports=row.ports,
+        ports=() if runtime == "apptainer" else tuple(map(str, ports_to_publish(row, publish))),
         gpu_mode=_gpu_mode(row, engine if runtime == "docker" else None),
         tty=sys.stdin is not None and sys.stdin.isatty() and sys.stdout.isatty(),
+        arguments=tuple(command) if has_arguments else (),
+        env=tuple(env),
     )
     return run_command(runtime, launch)
 
@@ -64,13 +87,28 @@ def _default_runtime(engine: Engine | None) -> str:
     return next(filter(shutil.which, [*preferred, *RUNTIMES]), "docker")
 
 
-def _require_current(engine: Engine, matrix: Matrix, row: Row) -> None:
-    try:
-        lock = LockStore(matrix).current(row)
-    except FailedError:
-        state = "was built from other inputs" if engine.inspect(row.tag) else "is not built"
-        raise FailedError(f"{row.id} {state}. Run `cudamatrix build {row.id}`.") from None
-    require_built(engine, Plan.of(matrix, row, lock))
+def _require_image(engine: Engine, matrix: Matrix, row: Row) -> None:
+    """Refuse an image that is missing or was edited, and warn of one whose inputs have changed."""
+    build = f"Run `cudamatrix build {row.id}`"
+    inspected = engine.inspect(row.tag)
+    if inspected is None:
+        raise FailedError(f"{row.id} is not built. {build}.")
+    if not is_unedited(engine, inspected):
+        raise FailedError(f"{row.id} was changed after it was built, so it is not what its inputs give. {build}.")
+    with suppress(FailedError):
+        if find_built(engine, Plan.of(matrix, row, LockStore(matrix).current(row))):
+            return
+    lines = [f"warning: {row.id} was built from other inputs, and runs as it was built. {build} to renew it."]
+    if row.copy or any(source.kind == "folder" for source in row.dependencies.sources):
+        lines.append(
+            "Each file in a copied or installed folder is an input. List a program's outputs in .dockerignore."
+        )
+    note("\n  ".join(lines))
+
+
+def _has_entrypoint(row: Row, engine: Engine | None) -> bool:
+    inspected = engine.inspect(row.tag) if engine else None
+    return bool(inspected["Config"].get("Entrypoint") if inspected else row.entrypoint)
 
 
 def _image(row: Row, runtime: str, engine: Engine | None, *, must_exist: bool) -> str:

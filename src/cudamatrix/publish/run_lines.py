@@ -18,7 +18,11 @@ _NO_SELINUX_LABEL = ("--security-opt", "label=disable")
 
 @dataclass(frozen=True)
 class Launch:
-    """One start of an image. `command` is None for the image's own. `gpu_mode` is --gpus, CDI, or None for no GPU."""
+    """One start of an image. `gpu_mode` is --gpus, CDI, or None for no GPU.
+
+    `command` is None for the image's own, whose entrypoint then gets `arguments`. `ports` and `env` are as Docker's
+    --publish and --env take them.
+    """
 
     image: str
     command: list[str] | None
@@ -29,6 +33,8 @@ class Launch:
     ports: tuple[str, ...]
     gpu_mode: str | None
     tty: bool
+    arguments: tuple[str, ...] = ()
+    env: tuple[str, ...] = ()
 
 
 def docker_line(reference: str) -> str:
@@ -48,11 +54,15 @@ def apptainer_line(source: str, *, tls: bool = True) -> str:
 
 def run_command(runtime: str, launch: Launch) -> list[str]:
     """Return the command line of `cudamatrix run`."""
+    words = launch.arguments if launch.command is None else launch.command
     if runtime == "apptainer":
         # Apptainer would also mount this folder under its own path, which could hide the image's files.
         options = [*["--nv"] * bool(launch.gpu_mode), *_OWN_PYTHON, "--no-mount", "cwd", *_mount(launch)]
+        # It passes the host's variables by itself, and reads an --env that has a second = as CSV.
+        for variable in (variable for variable in launch.env if "=" in variable):
+            options += ["--env", _csv_field(variable) if variable.count("=") > 1 else variable]
         action = "run" if launch.command is None else "exec"
-        return ["apptainer", action, *options, "--pwd", launch.workdir, launch.image, *(launch.command or ())]
+        return ["apptainer", action, *options, "--pwd", launch.workdir, launch.image, *words]
     # As process 1, a program would ignore SIGTERM and SIGINT. The init also passes them to a shell's children.
     options = ["--rm", "--init", "--env", "TINI_KILL_PROCESS_GROUP=1", "-it" if launch.tty else "-i", _SHARED_MEMORY]
     options += [] if launch.image.startswith("docker-daemon:") else ["--pull=never"]
@@ -65,13 +75,18 @@ def run_command(runtime: str, launch: Launch) -> list[str]:
         options += [*_NO_SELINUX_LABEL, *["--userns=keep-id"] * (launch.user[0] != 0)]
     options += ["--user", "{}:{}".format(*launch.user), *_mount(launch), "--workdir", launch.workdir]
     for port in launch.ports:
-        options += ["--publish", f"127.0.0.1:{port.partition('/')[0]}:{port}"]
+        options += ["--publish", port]
+    for variable in launch.env:
+        options += ["--env", variable]
     options += [] if launch.command is None else ["--entrypoint="]
-    return [runtime, "run", *options, launch.image, *(launch.command or ())]
+    return [runtime, "run", *options, launch.image, *words]
 
 
 def _mount(launch: Launch) -> list[str]:
     """All three runtimes read --mount as CSV, so unlike --volume it takes any path."""
-    source = f"source={launch.folder}"
-    source = '"' + source.replace('"', '""') + '"' if re.search(r'[,"\n]', source) else source
+    source = _csv_field(f"source={launch.folder}")
     return ["--mount", f"type=bind,{source},destination={launch.mount_point}"]
+
+
+def _csv_field(text: str) -> str:
+    return '"' + text.replace('"', '""') + '"' if re.search(r'[,"\n]', text) else text

@@ -1,6 +1,6 @@
 """The working stack that differs least from one that cannot work."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 
@@ -14,15 +14,28 @@ _COSTS = {"python": 2, "cuda": 4, "torch": 5, "drivers": 12}
 
 
 @lru_cache(maxsize=1024)
-def nearest_working(stack: Stack) -> Stack | None:
-    """Return the most similar stack that works for the same GPUs, or None if no known stack supports them all."""
-    for candidate in sorted(_candidates(stack), key=lambda other: _distance(stack, other)):
-        if judge(candidate):
+def nearest_working(stack: Stack, within: Callable[[Stack], Stack | None] | None = None) -> Stack | None:
+    """Return the most similar stack that works for the same GPUs, or None if no known stack supports them all.
+
+    `within` moves a stack to where a project's pins allow it, or rejects it. Pins leave little choice, so a stack
+    with warnings then counts too.
+    """
+
+    def fails(candidate: Stack) -> bool:
+        return any(not within or f.severity == "error" or f.cause == "arch-not-built" for f in judge(candidate))
+
+    def order(candidate: Stack) -> tuple[int, ...]:
+        cost, *rest = _distance(stack, candidate)
+        return cost, bool(within and judge(candidate)), *rest
+
+    candidates = filter(None, map(within, (stack, *_candidates(stack)))) if within else _candidates(stack)
+    for candidate in sorted(dict.fromkeys(candidates), key=order):
+        if fails(candidate):
             continue
         if candidate.drivers != stack.drivers and (floor := lowest_driver(candidate)):
-            kept = tuple(d for d in stack.drivers if not judge(replace(candidate, drivers=(d,))))
+            kept = tuple(d for d in stack.drivers if not fails(replace(candidate, drivers=(d,))))
             candidate = replace(candidate, drivers=kept or (floor,))
-        if not judge(candidate):
+        if not fails(candidate):
             return candidate
     return None
 

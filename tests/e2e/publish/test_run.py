@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -9,6 +10,7 @@ import sys
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
+import yaml
 
 from support import cli, cli_process, require_tool
 
@@ -21,6 +23,18 @@ def test_a_command_gets_the_folder_stdin_and_the_exit_status(small, tmp_path):
     arguments = ["run", small.id, "--matrix", small.folder / "matrix.yaml", "--", "sh", "-c", "cat >in; id -u; exit 7"]
     assert cli_process(*arguments, cwd=folder, stdin=b"text", status=7).out == f"{os.getuid()}\n"
     assert (folder / "in").read_text() == "text"
+
+
+def test_an_image_of_other_inputs_runs_with_a_warning(small, tmp_path):
+    require_tool("docker")
+    matrix = yaml.safe_load((small.folder / "matrix.yaml").read_text())
+    matrix["images"][0]["copy"] = {".": "/app"}
+    (tmp_path / "matrix.yaml").write_text(json.dumps(matrix))
+    shutil.copytree(small.folder / "images", tmp_path / "images")
+    result = cli_process("run", small.id, "--env", "A=b", "--", "printenv", "A", cwd=tmp_path, status=0)
+    assert result.out == "b\n"
+    assert f"`cudamatrix build {small.id}`" in result.err
+    assert ".dockerignore" in result.err
 
 
 def test_an_unbuilt_image_gives_the_build_command(project):

@@ -1,11 +1,13 @@
 import json
+import subprocess
 from importlib import metadata
 
 import pytest
+from docker.utils.build import exclude_paths
 from packaging.requirements import Requirement
 
-from cudamatrix.ci.starter import PIN, installed_from, start_project
-from support import cli
+from cudamatrix.ci.starter import PIN, first_row, installed_from, start_project
+from support import cli, require_tool
 
 COMMIT = "0123456789abcdef0123456789abcdef01234567"
 GIT = {"vcs": "git", "commit_id": COMMIT, "requested_revision": "main"}
@@ -55,3 +57,43 @@ def test_the_pin_is_the_installed_commit_without_a_login(tmp_path, monkeypatch, 
 def test_without_an_address_init_names_the_variable(tmp_path):
     result = cli("init", cwd=tmp_path, status=0)
     assert ("CUDAMATRIX_SOURCE" in result.out) == (installed_from() is None)
+
+
+@pytest.fixture
+def init(tmp_path, monkeypatch):
+    """Run `init` among these files, without trying to lock, and return the matrix."""
+    monkeypatch.setattr(first_row, "_try_to_lock", lambda matrix: None)
+
+    def run(files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        cli("init", cwd=tmp_path, status=0)
+        return (tmp_path / "matrix.yaml").read_text()
+
+    return run
+
+
+def test_a_requirements_file_gets_no_hint_that_it_cannot_use(init):
+    matrix = init({"requirements.txt": "six"})
+    assert [key for key in ("extras:", "groups:", "-e .", "as_of:") if key in matrix] == ["as_of:"]
+
+
+def test_hints_name_the_projects_extras_and_groups(init):
+    project = "[project]\nname = 'a'\ndependencies = ['six']\noptional-dependencies = {serve = [], train = []}\n"
+    matrix = init({"pyproject.toml": f"{project}[dependency-groups]\ndev = []\n[build-system]"})
+    assert all(hint in matrix for hint in ("# extras: [serve, train]", "# groups: [dev]", "# pip: [-e .]"))
+
+
+def test_the_dockerignore_leaves_out_secrets_outputs_and_what_git_ignores(init, tmp_path):
+    kept = ["app/outputs/a.py", "runs/__init__.py", "app/top.txt", "keep.bin", "app/data/tracked.csv"]
+    ignored = [".env", "app/.env.local", "py/pyvenv.cfg", "outputs/a", "top.txt", "app/a.bin", "app/data/big.csv"]
+    git = require_tool("git")
+    (tmp_path / "app/data").mkdir(parents=True)
+    (tmp_path / "app/data/tracked.csv").touch()
+    for command in (["init", "-q"], ["add", "."]):
+        subprocess.run([git, *command], cwd=tmp_path, check=True)
+    gitignore = "# a comment\n/top.txt\n*.bin\n!keep.bin\ndata/\n!*/\n!.env\n\\#a\n"
+    init(dict.fromkeys([*kept, *ignored], "") | {"requirements.txt": "six", ".gitignore": gitignore})
+    patterns = [line for line in (tmp_path / ".dockerignore").read_text().splitlines() if line and line[0] != "#"]
+    assert exclude_paths(str(tmp_path), patterns) & {*kept, *ignored} == set(kept)

@@ -51,6 +51,14 @@ def test_an_extension_of_another_torch_steps_back(indexes):
     assert indexes.lock(f"{TORCH}, pip: [mesh]").find("mesh").version == "2.0"
     assert [(f["cause"], f["severity"]) for f in indexes.entry["findings"]] == [("torch-abi", "warning")]
 
+    core = {"a/libcore.so.1": library(defines=["f"], gpu_code=True), "a/bind.so": library("libcore.so.1")}
+    indexes.add("cloud", "1.0", files=needing("libc10.so", uses=symbols[1:]) | core)
+    assert indexes.lock(f"{TORCH}, pip: [cloud]").find("cloud")
+    assert "Only its operators for torch" in indexes.entry["findings"][0]["remedy"]
+    core["a/libcore.so.1"] = library("libc10.so", uses=symbols[1:], defines=["f"], gpu_code=True)
+    indexes.add("fused", "1.0", files=core)
+    assert "[torch-abi]" in indexes.refusal(f"{TORCH}, pip: [fused]")
+
 
 @pytest.mark.parametrize(("arch", "cudnn"), [(86, "9.20"), (61, "9.10")])
 def test_an_undeclared_cudnn_is_added_for_the_rows_gpu(indexes, arch, cudnn):

@@ -2,10 +2,11 @@
 
 import csv
 import os
+import socket
 
 import pytest
 
-from cudamatrix.publish import launch
+from cudamatrix.publish import launch, ports
 from support import cli, write_matrix
 
 SERVICE = "entrypoint: [python, app.py], workdir: /work/app, ports: [8000, 53/udp]"
@@ -13,12 +14,16 @@ SERVICE = "entrypoint: [python, app.py], workdir: /work/app, ports: [8000, 53/ud
 
 @pytest.fixture
 def printed(tmp_path, monkeypatch):
-    def run(*arguments, keys="", gpu=False, runtime="docker", folder=tmp_path):
+    def run(*arguments, keys="", gpu=False, runtime="docker", folder=tmp_path, taken=(), status=0):
         monkeypatch.setattr(launch, "host_has_gpu", lambda: gpu)
+        monkeypatch.setattr(ports, "is_taken", lambda port: port in taken)
         write_matrix(folder, f"{{cuda: 11.7, arch: 61, {keys}}}")
         options = ["--print", "--json", "--runtime", runtime]
         no_engine = {"DOCKER_HOST": f"unix://{tmp_path}/none"}
-        result = cli("run", "cu117-sm61", *options, *arguments, cwd=folder, env=no_engine, status=0)
+        result = cli("run", "cu117-sm61", *options, *arguments, cwd=folder, env=no_engine, status=status)
+        run.said = result.err
+        if status:
+            return None
         assert ("no NVIDIA GPU" in result.err) != gpu
         return result.json["command"]
 
@@ -60,3 +65,36 @@ def test_any_folder_name(printed, tmp_path):
 def test_apptainer_without_an_engine_takes_the_exported_file(printed, tmp_path):
     (tmp_path / "cu117-sm61.sif").touch()
     assert printed(runtime="apptainer")[-2:] == [str(tmp_path / "cu117-sm61.sif"), "bash"]
+
+
+def test_options_go_to_the_entrypoint(printed):
+    command = printed("--", "--port", "9000", keys=SERVICE)
+    assert command[-3:] == ["cudamatrix:cu117-sm61", "--port", "9000"]
+    assert "--entrypoint=" not in command
+    assert values(command, "--workdir") == ["/work/app"]
+    assert printed("--", "-h", keys=SERVICE, runtime="apptainer")[1] == "run"
+    printed("--", "--port", "9000", keys="cmd: [app]", status=2)
+    assert "has no `entrypoint` that could take --port" in printed.said
+
+
+def test_a_port_that_is_taken_is_left_out(printed):
+    assert values(printed("--", "ls", keys=SERVICE, taken=["8000/tcp"]), "--publish") == ["127.0.0.1:53:53/udp"]
+    assert "port 8000/tcp is in use" in printed.said
+
+
+@pytest.mark.parametrize(("protocol", "kind"), [("tcp", socket.SOCK_STREAM), ("udp", socket.SOCK_DGRAM)])
+def test_a_port_is_taken_while_a_socket_has_it(protocol, kind):
+    with socket.socket(type=kind) as server:
+        server.bind(("127.0.0.1", 0))
+        port = f"{server.getsockname()[1]}/{protocol}"
+        assert ports.is_taken(port)
+    assert not ports.is_taken(port)
+
+
+def test_publish_and_env(printed):
+    command = printed("--publish", "9000:8000", "-p", "0.0.0.0:1:2/udp", "--env", "A=b c", "-e", "TOKEN", keys=SERVICE)
+    assert values(command, "--publish") == ["127.0.0.1:53:53/udp", "127.0.0.1:9000:8000/tcp", "0.0.0.0:1:2/udp"]
+    assert values(command, "--env")[-2:] == ["A=b c", "TOKEN"]
+    assert values(printed("-e", "A=b=1,c=2", "-e", "B", runtime="apptainer"), "--env")[-1] == '"A=b=1,c=2"'
+    for wrong in (["-p", "70000"], ["-p", "a:b"], ["-e", "=1"]):
+        printed(*wrong, status=2)

@@ -5,6 +5,7 @@ from importlib import metadata
 from pathlib import Path
 from urllib.parse import quote, urlsplit
 
+from cudamatrix.ci.starter.dockerignore import dockerignore_for
 from cudamatrix.files import write_text
 from cudamatrix.matrix.schema import json_schema
 
@@ -19,7 +20,8 @@ _PIN_HEAD = """\
 def start_project(folder: Path, source: str | None, matrix: str | None = None) -> tuple[list[Path], list[Path]]:
     """Write the missing starter files, and return (written, already there).
 
-    The workflows install `source`. `matrix` is the text of matrix.yaml, in place of the example.
+    The workflows install `source`. `matrix` is the text of matrix.yaml, in place of the example. It is for a
+    project, which also gets a .dockerignore.
     """
     texts = {
         "matrix.yaml": matrix or (_FILES / "matrix.yaml").read_text(encoding="utf-8"),
@@ -31,6 +33,8 @@ def start_project(folder: Path, source: str | None, matrix: str | None = None) -
         },
         PIN: _PIN_HEAD + (f"cudamatrix @ {source}\n" if source else ""),
     }
+    if matrix:
+        texts[".dockerignore"] = dockerignore_for(folder)
     written, kept = [], []
     for name, text in texts.items():
         path = folder / name

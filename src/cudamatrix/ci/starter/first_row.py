@@ -17,6 +17,8 @@ from cudamatrix.lock.store import LockStore
 from cudamatrix.matrix.check import require_possible
 from cudamatrix.matrix.load import parse_matrix
 from cudamatrix.matrix.model import Matrix
+from cudamatrix.matrix.project.files import LOCK_FILES
+from cudamatrix.matrix.project.find import extras_and_groups, is_installable
 from cudamatrix.matrix.project.markers import applies
 from cudamatrix.rules.code import best_target
 from cudamatrix.rules.facts.toolkits import toolkits
@@ -32,12 +34,7 @@ version: 1
 # registry: localhost:5000/cuda       # where push and pull go
 images:
 """
-_HINTS = """\
-    # arch takes your GPUs, an image each: [75, "RTX 3090"]
-    # extras: [gpu]                   # also groups:
-    # pip: [-e .]                     # install the project itself
-    # as_of: 2024-06-01               # resolve with the releases of that day
-"""
+_MAX_NAMES = 8
 
 
 def matrix_for(project: Path, path: Path) -> tuple[str, bool]:
@@ -54,14 +51,14 @@ def matrix_for(project: Path, path: Path) -> tuple[str, bool]:
             note(f"trying {yaml.safe_dump(entry, default_flow_style=True, sort_keys=False, width=1000).strip()}")
             try:
                 _try_to_lock(_matrix(entry, path))
-                return _text(entry), True
+                return _text(entry) + _hints(project, path.parent), True
             except RefusedError as refusal:
                 if entry | dict(refusal.changes) == entry:
                     raise
                 entry |= refusal.changes
     except CudamatrixError as error:
         note(str(error))
-    return _text(entry), False
+    return _text(entry) + _hints(project, path.parent), False
 
 
 def _likely_cuda(entry: dict[str, Any], path: Path) -> str:
@@ -90,4 +87,17 @@ def _matrix(entry: dict[str, Any], path: Path) -> Matrix:
 
 
 def _text(entry: dict[str, Any]) -> str:
-    return _HEAD + textwrap.indent(yaml.safe_dump([entry], sort_keys=False), "  ") + _HINTS
+    return _HEAD + textwrap.indent(yaml.safe_dump([entry], sort_keys=False), "  ")
+
+
+def _hints(project: Path, folder: Path) -> str:
+    """Comments with the keys that this project could use."""
+    extras, groups = (", ".join(names[:_MAX_NAMES]) for names in extras_and_groups(project))
+    hints = [
+        (f"extras: [{extras}]", "the project's extras; keep those that you need", extras),
+        (f"groups: [{groups}]", "its dependency groups", groups),
+        ("pip: [-e .]", "install the project itself", is_installable(folder)),
+        ("as_of: 2024-06-01", "resolve with the releases of that day", project.name not in LOCK_FILES),
+    ]
+    lines = [f"{key:<31} # {meaning}" for key, meaning, is_useful in hints if is_useful]
+    return "".join(f"    # {line}\n" for line in ['arch takes your GPUs, an image each: [75, "RTX 3090"]', *lines])

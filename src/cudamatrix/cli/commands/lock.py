@@ -1,3 +1,4 @@
+import re
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -7,13 +8,15 @@ import click
 from packaging.utils import canonicalize_name
 
 from cudamatrix.cli.common import chosen, for_each, ids_argument, json_option, matrix_option, show
-from cudamatrix.console import size, table
+from cudamatrix.console import note, size, table
 from cudamatrix.errors import InputError, did_you_mean
 from cudamatrix.files import write_text
 from cudamatrix.image.containers import EngineContainers
 from cudamatrix.image.render import dockerfile_path, render
 from cudamatrix.lock.model import Lock
-from cudamatrix.lock.store import LockStore
+from cudamatrix.lock.python.advice import why_unmoved
+from cudamatrix.lock.store import LockStore, Update
+from cudamatrix.matrix.check import file_warnings
 from cudamatrix.matrix.load import load_matrix
 from cudamatrix.matrix.model import Row
 
@@ -37,17 +40,21 @@ def command(
     changes: dict[str, list[str]] = {}
 
     def lock_one(row: Row) -> dict[str, Any]:
+        warnings, had_lock = file_warnings(matrix, row), store.path(row).exists()
+        for warning in warnings:
+            note(warning.to_text())
         update = store.update(row, EngineContainers(), upgrade=upgrade, packages=packages)
         write_text(dockerfile_path(matrix, row), render(matrix, row, update.lock))
-        changes[row.id] = [f"  {change}" for change in update.changes]
+        unmoved = _unmoved(row, update, packages) if had_lock else []
+        changes[row.id] = [f"  {line}" for line in (*update.changes, *unmoved)]
         return {
             "id": row.id,
             "lock": str(store.path(row)),
             "files": len(update.lock.packages),
             "download": sum(package.size or 0 for package in update.lock.packages),
             "changes": [asdict(change) for change in update.changes],
-            "notes": list(update.notes),
-            "findings": [finding.to_json() for finding in update.warnings],
+            "notes": [*update.notes, *unmoved],
+            "findings": [finding.to_json() for finding in (*warnings, *update.warnings)],
         }
 
     entries, status = for_each(rows, lock_one)
@@ -61,7 +68,19 @@ def command(
     return status
 
 
+def _unmoved(row: Row, update: Update, names: Sequence[str]) -> list[str]:
+    wanted = set(map(canonicalize_name, names)) - {canonicalize_name(change.name) for change in update.changes}
+    found = {p.name: p for p in update.lock.packages if canonicalize_name(p.name) in wanted}
+    return [why_unmoved(row, name, (update.lock.find(name) or p).version) for name, p in found.items()]
+
+
 def _require_locked(names: Sequence[str], locks: Sequence[Lock | None]) -> None:
+    for text in names:
+        if match := re.match(r"([\w.-]+)(\[.*\])?\s*[=<>!~]", text):
+            raise InputError(
+                f"--upgrade-package takes a name without a version: -P {match[1]}.",
+                remedy=f'To choose the version, add `override: ["{text}"]` to the row.',
+            )
     known = {canonicalize_name(package.name) for lock in locks if lock for package in lock.packages}
     for name in names if all(locks) else ():
         if canonicalize_name(name) not in known:

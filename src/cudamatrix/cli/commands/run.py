@@ -1,4 +1,5 @@
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -7,9 +8,10 @@ from pathlib import Path
 import click
 
 from cudamatrix.cli.common import json_option, matrix_option, one, show
-from cudamatrix.errors import HostError
+from cudamatrix.errors import HostError, InputError
 from cudamatrix.matrix.load import load_matrix
 from cudamatrix.publish.launch import command_for
+from cudamatrix.publish.ports import Published
 from cudamatrix.publish.run_lines import RUNTIMES
 
 
@@ -17,6 +19,16 @@ from cudamatrix.publish.run_lines import RUNTIMES
 @click.argument("image_id", metavar="ID")
 @click.argument("words", nargs=-1, metavar="[-- CMD...]")
 @click.option("--runtime", type=click.Choice(RUNTIMES), help="Default: the first of these that is installed.")
+@click.option(
+    "--env", "-e", multiple=True, metavar="NAME[=VALUE]", help="Set a variable, or pass on yours. May be repeated."
+)
+@click.option(
+    "--publish",
+    "-p",
+    multiple=True,
+    metavar="[[ADDRESS:]HOST_PORT:]PORT",
+    help="Publish a port, by default on 127.0.0.1. May be repeated.",
+)
 @click.option("--print", "only_print", is_flag=True, help="Print the runtime's command instead of running it.")
 @matrix_option
 @json_option
@@ -24,13 +36,26 @@ def command(
     image_id: str,
     words: tuple[str, ...],
     runtime: str | None,
+    env: tuple[str, ...],
+    publish: tuple[str, ...],
     only_print: bool,
     matrix_path: Path | None,
     as_json: bool,
 ) -> None:
-    """Run CMD in a built image, with the GPUs, your user id and this folder. Without CMD: its service, or a shell."""
+    """Run CMD in a built image, with the GPUs, your user id and this folder. Without CMD: its service, or a shell.
+
+    A CMD that starts with - is arguments for the image's entrypoint.
+    """
+    if not all(re.match(r"[^\s=]+(=|\Z)", variable) for variable in env):
+        raise InputError("--env: expected NAME or NAME=VALUE, with no space in NAME.")
+    try:
+        ports = [Published.parse(text) for text in publish]
+    except ValueError as error:
+        raise InputError(f"--publish: {error}") from None
     matrix = load_matrix(matrix_path)
-    line = command_for(matrix, one(matrix, image_id), runtime, list(words), only_print=only_print)
+    line = command_for(
+        matrix, one(matrix, image_id), runtime, list(words), only_print=only_print, env=env, publish=ports
+    )
     if only_print:
         show(as_json, {"command": line}, shlex.join(line))
         return

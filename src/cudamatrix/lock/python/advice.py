@@ -1,9 +1,13 @@
 """Compare a row's packages with what they would be without the row's CUDA and torch, and advise from that."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import date, timedelta
+from pathlib import PurePath
 
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from packaging.version import Version as PackageVersion
 
 from cudamatrix.findings import Finding, has_error
@@ -11,12 +15,17 @@ from cudamatrix.lock.job import LockJob, RefusedError
 from cudamatrix.lock.python.selection import Selection
 from cudamatrix.lock.python.stack import cuda_release
 from cudamatrix.lock.sources.wheels import Choice
+from cudamatrix.matrix.model import Row
 from cudamatrix.rules.facts.torch import torch_release
 from cudamatrix.rules.stack import judge
 from cudamatrix.rules.versions import Version
 
 # Libraries support a torch for about this long. A project's releases of half that time later still fit it.
 _SUPPORTED_FOR = timedelta(days=540)
+# A package in uv's explanation: tqdm>=4.67, jax[cuda]==0.4 or pywin32{marker}<300.
+_WITH_VERSIONS = re.compile(r"(?<![\w.-])([\w.-]+)(?:\[[^]]*\])?(?:\{[^}]*\})?[=<>!~]")
+_MAX_LINES = 8
+_UPGRADES = {"uv.lock": "uv lock --upgrade-package", "poetry.lock": "poetry update"}
 
 
 def conflict(job: LockJob, reason: str, free: Choice | None) -> RefusedError:
@@ -32,7 +41,29 @@ def conflict(job: LockJob, reason: str, free: Choice | None) -> RefusedError:
             changes = {"cuda": str(cuda)} | ({"torch": str(other.torch)} if other.torch else {})
             remedy = f"They can with this row: {other.to_yaml()}\n{remedy}"
     message = "The row's Python packages cannot be installed together."
-    return job.refusal(Finding("version-conflict", "error", message, reason, remedy), changes=changes)
+    limits = job.row.dependencies.limits
+    named = [name for name in dict.fromkeys(_WITH_VERSIONS.findall(reason)) if name in limits]
+    # Two lines for one package, such as a requirement and a constraint, are the likeliest to be at fault.
+    named.sort(key=lambda name: len(limits[name]) < 2)
+    lines = [f"{claim.place} asks for {claim.written}." for name in named for claim in limits[name]]
+    evidence = "\n".join([*lines[:_MAX_LINES], reason])
+    finding = Finding("version-conflict", "error", message, evidence, remedy, subject=next(iter(named), None))
+    return job.refusal(finding, changes=changes)
+
+
+def why_unmoved(row: Row, name: str, version: str) -> str:
+    """Explain why `lock --upgrade-package` left a package at its version."""
+    stays = f"{name} stays at {version}"
+    if name in ("torch", "python") and (name == "python" or "torch" in row.dependencies.stack_claims.given):
+        return f"{stays}, the newest that the row's `{name}` allows."
+    if cap := next((claim for claim in row.dependencies.limits.get(name, ()) if claim.is_capped), None):
+        command = _UPGRADES.get(PurePath(cap.place.rpartition(":")[0]).name)
+        change = f"Run `{command} {name}`" if command else "Change that line"
+        is_override = any(canonicalize_name(Requirement(text).name) == name for text in row.override)
+        override = "" if is_override else f", or add `override: [{name}]`"
+        return f"{stays}: {cap.place} asks for {cap.written}. {change}{override}."
+    dated = f", as of {row.as_of}" if row.as_of else ""
+    return f"{stays}, the newest that the row and its other packages allow{dated}."
 
 
 def torch_of(choice: Choice) -> Version | None:

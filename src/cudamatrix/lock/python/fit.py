@@ -57,10 +57,24 @@ def misfit(package: Package, contents: WheelContents, image: Surroundings) -> Mi
     if lacking := next((members[0] for members in families.values() if all(members)), None):
         reason = f"was built for another torch: it needs {lacking[0]}, which torch {image.torch} lacks"
         # Such as open3d's operators for torch. The rest of it works, so it stays at its release.
-        stands_alone = (obj.is_extension and obj.has_gpu_code and not obj.torch_symbols for obj in contents.objects)
-        is_add_on = contents.needs_torch != "always" and any(stands_alone)
+        is_add_on = contents.needs_torch != "always" and _computes_without_torch(contents)
         return Misfit("torch-abi", reason, too_new=not is_add_on, certain=not is_add_on)
     return None
+
+
+def _computes_without_torch(contents: WheelContents) -> bool:
+    """Whether a module has GPU code and no use for torch, counting the wheel's libraries that it loads."""
+    loads = (_loaded_with([obj], contents) for obj in contents.objects if obj.is_extension)
+    return any(any(o.has_gpu_code for o in loaded) and not any(o.torch_symbols for o in loaded) for loaded in loads)
+
+
+def _loaded_with(objects: Sequence[SharedObject], contents: WheelContents) -> list[SharedObject]:
+    """Return the binaries, and those of the wheel that they link, directly or not."""
+    loaded, seen = list(objects), set[str]()
+    for obj in loaded:
+        loaded += [contents.by_name[name] for name in obj.needed if name in contents.by_name and name not in seen]
+        seen.update(obj.needed)
+    return loaded
 
 
 def objects_of(package: Package, contents: WheelContents) -> list[SharedObject]:
@@ -102,15 +116,10 @@ def wanted_cuda_libraries(
 
 def wanted_system_libraries(contents: WheelContents) -> list[str]:
     """List the other libraries that the wheel's modules load. Plug-ins that no module links do not count."""
-    by_name = contents.by_name
-    queue = [obj for obj in contents.objects if obj.is_extension] or list(contents.objects)
-    queue = [obj for obj in queue if not is_plug_in(f"/{obj.path}")]
-    seen: set[str] = set()
-    while queue:
-        fresh = [name for name in queue.pop().needed if name not in seen]
-        seen.update(fresh)
-        queue += [by_name[name] for name in fresh if name in by_name]
-    outside = (name for name in sorted(seen) if name not in by_name and _major(name) is not None)
+    modules = [obj for obj in contents.objects if obj.is_extension] or contents.objects
+    loaded = _loaded_with([obj for obj in modules if not is_plug_in(f"/{obj.path}")], contents)
+    needed = {name for obj in loaded for name in obj.needed}
+    outside = (name for name in sorted(needed) if name not in contents.by_name and _major(name) is not None)
     return [name for name in outside if not any(belongs(name, group) for group in ("base", "cuda", "driver", "torch"))]
 
 

@@ -147,6 +147,8 @@ class Selection:
             f"No release that the requirements allow fits. Use {row}, or lift the pin with "
             f"`override: [{package.name}]`. `allow: {{{package.name}: REASON}}` takes it as it is."
         )
+        if fault.cause == "torch-abi" and not fault.certain:
+            remedy = f"Only its operators for torch are affected. If you use them, take another release, or {row}."
         message = f"{package.name} {package.version} {fault.reason}."
         finding = Finding(fault.cause, "error" if is_error else "warning", message, remedy=remedy, subject=package.name)
         if is_error:

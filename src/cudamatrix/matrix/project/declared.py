@@ -7,12 +7,13 @@ from packaging.requirements import Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
+from cudamatrix.findings import Finding
 from cudamatrix.logins import without_secrets
 from cudamatrix.matrix import values
 from cudamatrix.matrix.document import MAX_BYTES
 from cudamatrix.matrix.project.files import Files, TextFile, bad_input
 from cudamatrix.matrix.project.markers import applies
-from cudamatrix.matrix.project.model import PackageIndex
+from cudamatrix.matrix.project.model import Claim, PackageIndex
 from cudamatrix.matrix.project.syntax.entries import parse_target
 from cudamatrix.matrix.project.syntax.links import Link
 from cudamatrix.matrix.project.syntax.toml import Table, parse_toml
@@ -49,22 +50,6 @@ class IndexUse:
     place: str
 
 
-@dataclass(frozen=True)
-class Claim:
-    """The versions of Python, torch or CUDA that a line accepts: those in any of `ranges`."""
-
-    ranges: tuple[SpecifierSet, ...]
-    written: str
-    place: str
-    # The package whose entry under `override:` drops the claim.
-    package: str = ""
-    # A hint serves a row that is silent, and contradicts none.
-    hint: bool = False
-
-    def accepts(self, version: str) -> bool:
-        return any(versions.contains(version, prereleases=True) for versions in self.ranges)
-
-
 def cuda_claim(cuda: Version, written: str, place: str, package: str = "", *, hint: bool = False) -> Claim:
     return Claim((SpecifierSet(f"=={cuda}"),), written, place, package, hint)
 
@@ -90,6 +75,7 @@ class Declared:
     cuda_libraries: list[Line] = field(default_factory=list)
     no_binary: set[str] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
+    warnings: list[Finding] = field(default_factory=list)
     files_with_logins: set[Path] = field(default_factory=set)
     included: set[tuple[Path, bool]] = field(default_factory=set)
 

@@ -3,11 +3,15 @@
 import re
 import tomllib
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
+from cudamatrix.errors import CudamatrixError
 from cudamatrix.matrix.document import MAX_BYTES
-from cudamatrix.matrix.project.files import LOCK_FILES
-from cudamatrix.matrix.project.formats.pyproject import requires_dist
+from cudamatrix.matrix.project.files import LOCK_FILES, TextFile
+from cudamatrix.matrix.project.formats.pyproject import extras, group_names, requires_dist
+from cudamatrix.matrix.project.source_tree import describe_folder
+from cudamatrix.matrix.project.syntax.toml import parse_toml
 
 _NOT_FOR_AN_IMAGE = re.compile(
     r"dev|test|docs?|lint|ci|build|examples?|cpu|rocm|amd|xpu|tpu|npu|mac(os)?|osx|win(dows)?"
@@ -18,6 +22,29 @@ _LIKELY = ("cuda", "gpu", "nvidia", "linux", "runtime", "prod", "main", "base", 
 def find_project_file(folder: Path) -> Path | None:
     """A lock, else a pyproject.toml with dependencies, a requirements file, an environment.yml or a setup.py."""
     return next(filter(Path.is_file, _candidates(folder)), None)
+
+
+def extras_and_groups(project: Path) -> tuple[list[str], list[str]]:
+    """What a row with this dependency file can name under `extras:` and `groups:`, as far as that can be read."""
+    names: tuple[list[str], list[str]] = [], []
+    with suppress(CudamatrixError, OSError):
+        if project.name.startswith("pylock."):
+            lock = parse_toml(TextFile(project, _start_of(project)))
+            names = lock.words("extras"), lock.words("dependency-groups")
+        elif project.suffix in (".toml", ".lock", ".py", ".cfg"):
+            path = project.with_name("pyproject.toml")
+            root = parse_toml(TextFile(path, _start_of(path)))
+            listed = extras(root)
+            requires = describe_folder(project.parent).requires if listed is None else ()
+            described = re.findall(r"""\bextra\s*==\s*["']([^"']+)""", "\n".join(requires or ()))
+            names = list(listed or dict.fromkeys(described)), list(group_names(root))
+    is_name = re.compile(r"[\w.-]+").fullmatch
+    return list(filter(is_name, names[0])), list(filter(is_name, names[1]))
+
+
+def is_installable(folder: Path) -> bool:
+    """Whether the folder is a project that says how it is built."""
+    return (folder / "setup.py").is_file() or "build-system" in _start_of(folder / "pyproject.toml")
 
 
 def _candidates(folder: Path) -> Iterator[Path]:

@@ -6,6 +6,8 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Literal
 
+from packaging.specifiers import SpecifierSet
+
 from cudamatrix.findings import Finding
 from cudamatrix.logins import without_secrets
 
@@ -67,6 +69,41 @@ class DirectSource:
 
 
 @dataclass(frozen=True)
+class Claim:
+    """The versions of Python, torch or CUDA that a line accepts: those in any of `ranges`."""
+
+    ranges: tuple[SpecifierSet, ...]
+    written: str
+    place: str
+    # The package whose entry under `override:` drops the claim.
+    package: str = ""
+    # A hint serves a row that is silent, and contradicts none.
+    hint: bool = False
+
+    @property
+    def is_capped(self) -> bool:
+        """Whether it keeps out all releases from some version on."""
+        return all(any(part.operator not in (">", ">=", "!=") for part in versions) for versions in self.ranges)
+
+    def accepts(self, version: str) -> bool:
+        return any(versions.contains(version, prereleases=True) for versions in self.ranges)
+
+
+@dataclass(frozen=True)
+class StackClaims:
+    """What a row's files demand of its torch, CUDA and Python. Advice for the row has to meet it."""
+
+    torch: tuple[Claim, ...] = ()
+    cuda: tuple[Claim, ...] = ()
+    python: tuple[Claim, ...] = ()
+    # Packages such as torchvision that a line keeps from following torch to another release.
+    companions: tuple[str, ...] = ()
+    # The row's own `override:`, and which of `cuda` and `torch` it gives itself.
+    override: tuple[str, ...] = ()
+    given: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
 class Dependencies:
     """Names are canonical. A place is FILE:LINE."""
 
@@ -76,11 +113,14 @@ class Dependencies:
     # The SHA-256 digests that each package may have, in hex.
     hashes: Mapping[str, frozenset[str]] = field(default_factory=dict)
     places: Mapping[str, str] = field(default_factory=dict)
+    # For each package, the lines that limit its version.
+    limits: Mapping[str, tuple[Claim, ...]] = field(default_factory=dict)
+    stack_claims: StackClaims = StackClaims()
     # An environment.yml's conda specs, such as plyfile=1.1. The lock takes each from a wheel or from conda-forge.
     environment: tuple[str, ...] = ()
     # What was read in another way than it is written. `lock` prints these.
     notes: tuple[str, ...] = ()
-    # Contradictions between the row and the files. `check` reports these.
+    # Contradictions between the row and the files. `check` reports these, and advises on those without a remedy.
     findings: tuple[Finding, ...] = ()
     # The files that were read and have a login in a URL, as resolved paths.
     files_with_logins: frozenset[Path] = frozenset()

@@ -11,9 +11,10 @@ from packaging.specifiers import SpecifierSet
 from cudamatrix.errors import InputError
 from cudamatrix.logins import without_secrets
 from cudamatrix.matrix.document import Node, parse_document
-from cudamatrix.matrix.project.declared import Claim, Declared, Line, cuda_claim
+from cudamatrix.matrix.project.declared import Declared, Line, cuda_claim
 from cudamatrix.matrix.project.files import TextFile, bad_input
 from cudamatrix.matrix.project.formats.requirements import read_entry
+from cudamatrix.matrix.project.model import Claim
 from cudamatrix.matrix.project.row.versions import pinned
 from cudamatrix.matrix.project.syntax.conda_specs import (
     CUDA_COMPILERS,

@@ -9,11 +9,12 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from cudamatrix.matrix.document import MAX_BYTES
-from cudamatrix.matrix.project.declared import Claim, Declared, Line
+from cudamatrix.matrix.project.declared import Declared, Line
 from cudamatrix.matrix.project.files import TextFile, bad_input, decode
 from cudamatrix.matrix.project.formats import poetry, pyproject
 from cudamatrix.matrix.project.formats.origins import Origins
 from cudamatrix.matrix.project.formats.poetry import Dependency
+from cudamatrix.matrix.project.model import Claim
 from cudamatrix.matrix.project.source_tree import describe_folder
 from cudamatrix.matrix.project.syntax.toml import Table
 
@@ -112,7 +113,7 @@ def _add(origins: Origins, listed: _Listed, extras: Sequence[str], groups: Seque
     declared, root = origins.declared, origins.root
     main, optional = listed
     where = root.file.path if root.file.text else root.file.path.parent
-    pyproject.require_known("extra", extras, optional, where, place)
+    pyproject.require_known("extra", extras, optional, where, place, pyproject.group_names(root))
     own_name = pyproject.project_name(root)
     if own_name is None and (main or optional):
         own_name = canonicalize_name(declared.files.once(describe_folder, root.file.path.parent).name or "")

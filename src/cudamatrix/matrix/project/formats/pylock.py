@@ -33,8 +33,10 @@ def read_pylock(
     declared.require_python(lock.text("requires-python"), lock.place("requires-python"))
     # PDM puts a project's main dependencies into a default group.
     defaults = _names(lock, "default-groups")
-    require_known("extra", extras, _names(lock, "extras"), path, place)
-    require_known("dependency group", groups, _names(lock, "dependency-groups") | defaults, path, place)
+    require_known("extra", extras, _names(lock, "extras"), path, place, _names(lock, "dependency-groups"))
+    require_known(
+        "dependency group", groups, _names(lock, "dependency-groups") | defaults, path, place, _names(lock, "extras")
+    )
     chosen = {"extras": set(extras), "dependency_groups": {*groups, *defaults}}
 
     pins = Pins(declared, path, named, place)

@@ -60,18 +60,32 @@ def group_dependencies(root: Table, wanted: Iterable[str], place: str) -> Iterat
     queue = [(group, place) for group in wanted]
     seen: set[str] = set()
     for group, named_at in queue:
-        require_known("dependency group", [group], members, root.file.path, named_at)
+        require_known("dependency group", [group], members, root.file.path, named_at, _extra_names(root))
         if group not in seen:
             seen.add(group)
             queue += includes.get(group, [])
             yield from ((group, dependency) for dependency in members[group])
 
 
-def require_known(kind: str, wanted: Iterable[str], known: Iterable[str], path: Path, place: str) -> None:
+def group_names(root: Table) -> Iterator[str]:
+    yield from _groups(root)[0]
+
+
+def _extra_names(root: Table) -> Iterator[str]:
+    yield from extras(root) or ()
+
+
+def require_known(
+    kind: str, wanted: Iterable[str], known: Iterable[str], path: Path, place: str, others: Iterable[str]
+) -> None:
+    """`others` are the groups if `kind` is "extra", and else the extras. They are read only for the message."""
     names = sorted(known)
     for name in wanted:
         if name not in names:
             hint = did_you_mean(name, names) or f" It has {', '.join(names[:40]) or 'none'}."
+            if name in others:
+                other, key = ("a dependency group", "groups") if kind == "extra" else ("an extra", "extras")
+                hint = f" That is {other}: name it under `{key}:`."
             raise bad_input(place, f"{path} has no {kind} `{name[:60]}`.{hint}")
 
 

@@ -12,12 +12,13 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from uv import find_uv_bin
 
-from cudamatrix.errors import HostError
+from cudamatrix.errors import HostError, InputError
 from cudamatrix.matrix.project.declared import Declared, Line, LinkUse
 from cudamatrix.matrix.project.files import MAX_LOCK_BYTES, bad_input
 from cudamatrix.matrix.project.formats.pins import Pins
 from cudamatrix.matrix.project.formats.pyproject import require_known
 from cudamatrix.matrix.project.formats.requirements import logical_lines, sha256_digests
+from cudamatrix.matrix.project.formats.uv_stale import stale_lock
 from cudamatrix.matrix.project.model import PackageIndex
 from cudamatrix.matrix.project.syntax.entries import Entry, parse_entry
 from cudamatrix.matrix.project.syntax.links import Link
@@ -41,8 +42,14 @@ def read_uv_lock(
     declared.require_python(lock.text("requires-python"), lock.place("requires-python"))
     root = next((package for package in packages if _folder_of(package) == "."), None)
     members = [root] if root else [package for package in packages if _folder_of(package)]
-    require_known("extra", extras, _extras(members), path, place)
-    require_known("dependency group", groups, _groups(members, lock), path, place)
+    local = [(path.parent / folder, package) for package in packages if (folder := _folder_of(package))]
+    if stale := stale_lock(declared, lock, local):
+        declared.warnings.append(stale)
+    try:
+        require_known("extra", extras, _extras(members), path, place, _groups(members, lock))
+        require_known("dependency group", groups, _groups(members, lock), path, place, _extras(members))
+    except InputError as error:
+        raise InputError(str(error), remedy="The lock is out of date: run `uv lock`." if stale else "") from None
 
     by_pin = {f"{package.text('name')}=={package.text('version')}": package for package in packages}
     by_name = {package.text("name"): package for package in packages}

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from cudamatrix.logins import without_secrets
 from cudamatrix.matrix import values
-from cudamatrix.matrix.project.declared import Claim, Declared, IndexUse, cuda_claim
+from cudamatrix.matrix.project.declared import Declared, IndexUse, cuda_claim
 from cudamatrix.matrix.project.formats.requirements import index_location
-from cudamatrix.matrix.project.model import PackageIndex
+from cudamatrix.matrix.project.model import Claim, PackageIndex
 from cudamatrix.matrix.project.pytorch import cuda_in, is_pytorch_url
 from cudamatrix.matrix.project.syntax.links import is_url
 

@@ -5,13 +5,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from cudamatrix.findings import Finding
-from cudamatrix.matrix.project.declared import Claim, Declared, Line, cuda_claim
+from cudamatrix.matrix.project.declared import Declared, Line, cuda_claim
 from cudamatrix.matrix.project.files import Files
-from cudamatrix.matrix.project.model import Dependencies
-from cudamatrix.matrix.project.pytorch import cuda_in, local_version
+from cudamatrix.matrix.project.model import Claim, Dependencies, StackClaims
+from cudamatrix.matrix.project.pytorch import cuda_in, is_family, local_version
 from cudamatrix.matrix.project.reading import Inputs, Reading, read_inputs
 from cudamatrix.matrix.project.row import conflicts, versions
 from cudamatrix.matrix.project.row.conflicts import Chosen
@@ -69,6 +70,17 @@ def settle(files: Files, inputs: Inputs, given: Given) -> Settled:
 
     has_torch = torch is not None or "torch" in lines.names
     libraries = list(_cuda_libraries(declared, cuda.version)) if cuda and not has_torch else []
+    limits: dict[str, tuple[Claim, ...]] = {}
+    for line in (line for line in lines.in_force if line.requirement.specifier):
+        limits[line.name] = (*limits.get(line.name, ()), _claim(line))
+    stack_claims = StackClaims(
+        torch=limits.get("torch", ()),
+        cuda=tuple(claim for claim in cudas if not claim.hint),
+        python=tuple(declared.pythons),
+        companions=tuple(n for n in limits if n != "torch" and is_family(n) and any(c.is_capped for c in limits[n])),
+        override=tuple(text for text, _ in inputs.override),
+        given=frozenset(key for key, chosen in (("cuda", given.cuda), ("torch", given.torch)) if chosen),
+    )
     dependencies = Dependencies(
         constraints=lines.constraints,
         indexes=merge_indexes(inputs.indexes, declared.indexes),
@@ -76,6 +88,8 @@ def settle(files: Files, inputs: Inputs, given: Given) -> Settled:
         hashes=hashes,
         places={canonicalize_name(name): place for name, place in declared.environment_places.items()}
         | {line.name: line.place for line in reversed([*lines.in_force, *libraries])},
+        limits=limits,
+        stack_claims=stack_claims,
         environment=tuple(dict.fromkeys(declared.environment)),
         notes=tuple(dict.fromkeys(declared.notes)),
         findings=findings,
@@ -108,8 +122,8 @@ def _read_for_best_python(files: Files, inputs: Inputs, given: Given) -> tuple[R
 
 
 def _claim(line: Line) -> Claim:
-    public = Requirement(re.sub(r"\+[\w.]+", "", str(line.requirement).partition(";")[0]))
-    return Claim((public.specifier,), f"{line.requirement.name}{line.requirement.specifier}", line.place, line.name)
+    public = SpecifierSet(re.sub(r"\+[\w.]+", "", str(line.requirement.specifier)))
+    return Claim((public,), f"{line.requirement.name}{line.requirement.specifier}", line.place, line.name)
 
 
 def _torch_claims(lines: Lines) -> list[Claim]:
@@ -133,14 +147,15 @@ def _findings(
 ) -> Iterator[Finding]:
     torch_version = torch.version if torch else None
     if torch:
-        yield from conflicts.torch_conflicts(torch, cuda.version if cuda else None, _torch_claims(lines))
+        yield from conflicts.torch_conflicts(torch, _torch_claims(lines))
     python = given.python or Chosen(declared.python, given.place)
     yield from conflicts.python_conflicts(python, torch_version, declared.pythons)
     if cuda:
-        yield from conflicts.cuda_conflicts(cuda, torch_version, cudas)
+        yield from conflicts.cuda_conflicts(cuda, cudas)
     for line in lines.in_force:
         if (local := local_version(line)) and not cuda_in(local):
             yield conflicts.other_build(line, torch_version)
+    yield from declared.warnings
 
 
 def _note_choices(

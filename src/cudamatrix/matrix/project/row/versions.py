@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from packaging.version import InvalidVersion
 from packaging.version import Version as PackageVersion
 
-from cudamatrix.matrix.project.declared import Claim
+from cudamatrix.matrix.project.model import Claim
 from cudamatrix.rules.facts.toolkits import toolkits
 from cudamatrix.rules.facts.torch import default_python, torch_release
 from cudamatrix.rules.versions import Version
