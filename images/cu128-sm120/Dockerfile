@@ -37,13 +37,22 @@ RUN PYTHONHASHSEED=0 PYTHONDONTWRITEBYTECODE=1 python /opt/cudamatrix/caches.py 
 FROM common AS common-caches
 COPY --from=common-caches-build /out/ /
 
+FROM common-caches AS compiler-build
+ADD compiler.tar /
+COPY steps/dpkg.sh /build/
+RUN ["/bin/sh", "/build/dpkg.sh", "946684806"]
+
+FROM common-caches AS compiler
+COPY --from=compiler-build /out/ /
+
 FROM cuda AS arch-build
 ADD probe.tar /
 RUN ["/bin/sh", "/opt/cudamatrix/probe.sh"]
 
-FROM common-caches AS arch
+FROM compiler AS arch
 COPY --from=arch-build /out/ /
 ENV CUDA_VERSION="12.8" \
     NVIDIA_REQUIRE_CUDA="cuda>=12.0,driver>=570.26" \
     TORCH_CUDA_ARCH_LIST="12.0" \
-    CUDAARCHS="120"
+    CUDAARCHS="120" \
+    LIBRARY_PATH="/opt/cudamatrix/stubs"

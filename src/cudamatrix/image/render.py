@@ -11,11 +11,15 @@ from cudamatrix.files import shipped_folder
 from cudamatrix.image import service
 from cudamatrix.image.install import MTIMES
 from cudamatrix.image.source_builds import SourceBuilds
+from cudamatrix.lock.jit import triton_of
 from cudamatrix.lock.layers import CACHED, INSTALLED
 from cudamatrix.lock.model import Lock
 from cudamatrix.matrix.model import Matrix, Row
 from cudamatrix.rules.facts.gpus import capability
 from cudamatrix.rules.facts.packages import package_facts
+
+# Where probe/stub.py puts a libcuda.so to link against.
+_STUBS = "/opt/cudamatrix/stubs"
 
 
 class Chain(list[str]):
@@ -78,6 +82,12 @@ def environment(row: Row, lock: Lock) -> dict[str, str]:
     }
     for package, settings in package_facts().environment.items():
         variables |= settings if lock.find(package) else {}
+    if lock.jit and (triton := triton_of(lock.in_image)):
+        # Only the linker reads LIBRARY_PATH. The loader never finds the stub, which lacks the name libcuda.so.1.
+        variables["LIBRARY_PATH"] = _STUBS
+        # Triton 2.2 and 2.3 insist on a file libcuda.so, which not every runtime mounts. Later ones find libcuda.so.1.
+        if triton.version.startswith(("2.2.", "2.3.")):
+            variables["TRITON_LIBCUDA_PATH"] = _STUBS
     return variables | dict(row.env)
 
 

@@ -35,6 +35,8 @@ class LockJob:
     own: Lock | None = None
     # The names whose earlier pins do not count.
     upgrade: frozenset[str] = frozenset()
+    # False where only some pins of a lock are to move, and that lock has no compiler for Triton.
+    with_jit: bool = True
     notes: list[str] = field(default_factory=list)
     warnings: list[Finding] = field(default_factory=list)
 

@@ -26,6 +26,7 @@ class Request(BaseModel):
     torch: str | None = None
     libraries: tuple[str, ...] | None = None
     nvcc: bool = False
+    jit: bool = True
     pip: tuple[str, ...] = ()
     sdist: tuple[str, ...] = ()
     conda: tuple[str, ...] = ()
@@ -47,6 +48,7 @@ class Request(BaseModel):
             torch=str(row.stack.torch) if row.stack.torch else None,
             libraries=None if row.libraries is None else tuple(sorted(set(row.libraries))),
             nvcc=row.nvcc,
+            jit=row.jit,
             security=row.security,
             base=row.base,
             as_of=row.as_of.isoformat() if row.as_of else None,
@@ -73,16 +75,22 @@ class Lock(BaseModel):
     added: dict[str, str] = {}
     # Packages that something asks for, and whose place another has taken.
     replaced: tuple[str, ...] = ()
+    # Whether the image gets what Triton needs at run time. A lock from before that existed is valid without it.
+    jit: bool = False
     layers: dict[LayerName, tuple[Package, ...]]
 
     @property
     def packages(self) -> list[Package]:
         return [package for layer in self.layers.values() for package in layer]
 
+    @property
+    def in_image(self) -> list[Package]:
+        """The packages without those that only builds get."""
+        return [package for name, layer in self.layers.items() if name != "build" for package in layer]
+
     def find(self, name: str) -> Package | None:
         """The wheel, source archive or conda package of this name in the image."""
-        in_image = (package for layer, packages in self.layers.items() if layer != "build" for package in packages)
-        return next((package for package in in_image if package.name == name and package.kind != "deb"), None)
+        return next((package for package in self.in_image if package.name == name and package.kind != "deb"), None)
 
     @property
     def python(self) -> Version:

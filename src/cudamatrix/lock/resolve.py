@@ -2,12 +2,13 @@
 
 from cudamatrix.findings import Finding, has_error
 from cudamatrix.lock.environment import split_environment
+from cudamatrix.lock.jit import lacks_jit, wants_jit, with_jit
 from cudamatrix.lock.job import LockJob
 from cudamatrix.lock.layers import LAYERS
 from cudamatrix.lock.model import Lock
 from cudamatrix.lock.python.layers import PythonLayers, resolve_python
 from cudamatrix.lock.sources.package import Package
-from cudamatrix.lock.system_layers import resolve_conda, resolve_debian
+from cudamatrix.lock.system_layers import packages_for, resolve_conda, resolve_debian
 from cudamatrix.matrix.model import Row
 from cudamatrix.rules.packages import judge_packages
 from cudamatrix.rules.stack import Stack
@@ -16,15 +17,16 @@ from cudamatrix.rules.stack import Stack
 def resolve(job: LockJob) -> Lock:
     request = job.request
     if same := next((lock for lock in job.earlier if _can_stand_for(job, lock)), None):
-        return same
+        return with_jit(job, same) if lacks_jit(job.row, same) else same
     base = _pin_base(job)
     requirements, specs = split_environment(job)
 
     def assemble(python: PythonLayers) -> Lock:
         compiles = any(source.compiles for source in (*python.layers.get("sdist", ()), *python.projects))
         wheels = [package for name, layer in python.layers.items() if name != "build" for package in layer]
-        debian, added = resolve_debian(job, python.system_libraries, compiles)
-        parts = [resolve_conda(job, [*request.conda, *specs], wheels, compiles), python.layers, debian]
+        jit = job.with_jit and wants_jit(job.row, wheels)
+        debian, added = resolve_debian(job, packages_for(job, python.system_libraries), compiles, jit)
+        parts = [resolve_conda(job, [*request.conda, *specs], wheels, compiles or jit), python.layers, debian]
         layers = {name: tuple(package for part in parts for package in part.get(name, ())) for name in LAYERS}
         return Lock(
             version=1,
@@ -34,6 +36,7 @@ def resolve(job: LockJob) -> Lock:
             projects=tuple(python.projects),
             added=dict(sorted((python.added | added).items())),
             replaced=tuple(python.replaced),
+            jit=jit,
             layers={name: packages for name, packages in layers.items() if packages},
         )
 
@@ -58,8 +61,8 @@ def with_wrong_hash(row: Row, lock: Lock) -> list[Package]:
     """Return the image's Python packages whose file has none of the hashes that the project gives for them."""
     by_name = row.dependencies.hashes
     by_key = {source.key: source.hashes for source in row.dependencies.sources}
-    in_image = (package for name, layer in lock.layers.items() if name != "build" for package in layer)
-    accepted = ((p, by_key.get(p.key or "") or by_name.get(p.name)) for p in in_image if p.kind in ("wheel", "sdist"))
+    in_image = (package for package in lock.in_image if package.kind in ("wheel", "sdist"))
+    accepted = ((p, by_key.get(p.key or "") or by_name.get(p.name)) for p in in_image)
     return [package for package, hashes in accepted if hashes and package.sha256 not in hashes]
 
 
@@ -73,6 +76,8 @@ def _wrong_hash(package: Package) -> Finding:
 def _can_stand_for(job: LockJob, lock: Lock) -> bool:
     """Whether an earlier lock answers the same request. A torch or cuDNN that we chose may not suit this row's GPUs."""
     if lock.request != job.request or job.upgrade or with_wrong_hash(job.row, lock):
+        return False
+    if lock.jit and not wants_jit(job.row, lock.in_image):
         return False
     return not lock.added and (lock.request.torch is not None or "torch" not in lock.layers)
 

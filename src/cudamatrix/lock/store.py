@@ -13,6 +13,7 @@ from cudamatrix.files import holding_cache, shipped_folder, write_text
 from cudamatrix.findings import Finding
 from cudamatrix.lock.changes import Change, changes_between
 from cudamatrix.lock.containers import Containers
+from cudamatrix.lock.jit import lacks_jit, with_jit
 from cudamatrix.lock.job import LockJob
 from cudamatrix.lock.model import Lock, Request, read_lock
 from cudamatrix.lock.resolve import resolve, with_wrong_hash
@@ -56,7 +57,11 @@ class LockStore:
 
     def ensure(self, row: Row, containers: Containers) -> Lock:
         """Return the row's lock, after making it if it is missing or its row has changed."""
-        return self.update(row, containers).lock
+        old = self.stored(row)
+        if old is None or _differences(row, old):
+            return self.update(row, containers).lock
+        require_possible(self.matrix, row)
+        return old
 
     def update(
         self, row: Row, containers: Containers, *, upgrade: bool = False, packages: Iterable[str] = ()
@@ -64,6 +69,7 @@ class LockStore:
         """Lock the row if it needs it, and say what changed.
 
         Pins that still fit are kept, except those of `packages`; with `upgrade`, none are.
+        A lock that lacks only the compiler for Triton gets it, unless `packages` are given.
         """
         require_possible(self.matrix, row)
         try:
@@ -74,15 +80,17 @@ class LockStore:
             old = None
         names = frozenset(name for package in packages for name in (package.lower(), canonicalize_name(package)))
         changed = _differences(row, old) if old else []
-        if old and not (changed or upgrade or any(package.name in names for package in old.packages)):
-            return Update(old)
+        fitting = None if changed or upgrade else old
+        if fitting and not (any(p.name in names for p in fitting.packages) if names else lacks_jit(row, fitting)):
+            return Update(fitting)
         if changed:
             note(f"{row.id}: the lock no longer matches its row ({', '.join(changed)}).")
         note(f"{row.id}: locking")
         job = self.job(row, containers, None if upgrade else old, shared=not upgrade)
         job.upgrade = names
+        job.with_jit = not (fitting and names and lacks_jit(row, fitting))
         with holding_cache():
-            lock = resolve(job)
+            lock = with_jit(job, fitting) if fitting and not names else resolve(job)
         write_text(self.path(row), lock.to_text())
         self._made.append(lock)
         update = Update(

@@ -33,19 +33,20 @@ def brings_nvcc(request: Request) -> bool:
     return request.nvcc and Version.parse(request.cuda) >= package_facts().supply.nvcc_from
 
 
-def resolve_debian(job: LockJob, libraries: Mapping[str, str], compiles: bool) -> tuple[Layers, dict[str, str]]:
-    """Return the layers, and the packages that were added for `libraries`, each with the reason.
+def resolve_debian(job: LockJob, added: Mapping[str, str], compiles: bool, jit: bool) -> tuple[Layers, dict[str, str]]:
+    """Return the layers, and those of the `added` packages that went into the layer `apt`, each with the reason.
 
-    `libraries` are shared libraries with the wheel that needs each. With `compiles`, a source package needs g++.
+    With `compiles`, a source package needs g++. With `jit`, the image keeps a compiler.
     """
     request, layers = job.request, Layers()
-    added = _packages_for(job, libraries)
+    compiler = (f"g++-{_gcc(request)}", "make") if brings_nvcc(request) else ("g++", "make") * jit
     steps: list[tuple[LayerName, Sequence[str], tuple[str, ...]]] = [
         ("base", BASE_PACKAGES, ()),
-        ("compiler", (f"g++-{_gcc(request)}", "make") if brings_nvcc(request) else (), ("cuda", "nvcc")),
+        ("compiler", compiler, ("cuda", "nvcc") if request.nvcc else ("nvcc",)),
         ("apt", (*request.apt, *added), ("cuda", "nvcc", "apt")),
-        ("build", ("g++", "make") if compiles and not brings_nvcc(request) else (), ()),
+        ("build", ("g++", "make") if compiles and not compiler else (), ()),
     ]
+    carried = _pins_to_carry(job, added) if compiler else {}
     for name, wanted, fields in steps if request.base is None else []:
         if not wanted:
             continue
@@ -55,6 +56,11 @@ def resolve_debian(job: LockJob, libraries: Mapping[str, str], compiles: bool) -
             lock for lock in same if pins(lock, ["deb"], name) and (name != "apt" or _added_debs(lock) == set(added))
         ]
         old = pins(job.matching_lock("base", "security", *fields, among=same), ["deb"], name)
+        if name == "compiler" and carried and (not old or any(carried.get(p.name, p) != p for p in old)):
+            old = _closure_keeping(_archive(request.security), wanted, installed, carried)
+        if name == "apt" and carried:
+            below = {package.name for package in layers["compiler"]}
+            old = [package for package in pins(job.own, ["deb"], "apt") if package.name not in below]
         kept = job.kept(old)
         if not old:
             archive = _archive(request.security)
@@ -72,7 +78,24 @@ def resolve_debian(job: LockJob, libraries: Mapping[str, str], compiles: bool) -
     return layers, {p.name: added[p.name] for p in layers.get("apt", ()) if p.name in added}
 
 
-def _packages_for(job: LockJob, libraries: Mapping[str, str]) -> dict[str, str]:
+def _pins_to_carry(job: LockJob, added: Mapping[str, str]) -> dict[str, Package]:
+    """Return the row's own pins that lie above a compiler which it is about to get, by name."""
+    own = job.matching_lock("base", "security", "apt", among=filter(None, [job.own]))
+    if own is None or "compiler" in own.layers or _added_debs(own) != set(added):
+        return {}
+    return {package.name: package for package in pins(own, ["deb"], "apt", "build")}
+
+
+def _closure_keeping(
+    archive: Archive, wanted: Sequence[str], installed: Sequence[Package], keep: Mapping[str, Package]
+) -> list[Package]:
+    """Like `archive.closure`, with the versions of `keep` wherever they fit."""
+    moved = {package.name for package in archive.closure(wanted, [*installed, *keep.values()])}
+    return [p if p.name in moved else keep.get(p.name, p) for p in archive.closure(wanted, installed)]
+
+
+def packages_for(job: LockJob, libraries: Mapping[str, str]) -> dict[str, str]:
+    """Return Debian's packages, each with the reason, for shared libraries, each with the wheel that needs it."""
     providers = providers_of(libraries) if libraries else {}
     added: dict[str, str] = {}
     for library, wheel in libraries.items():
@@ -107,7 +130,7 @@ def resolve_conda(job: LockJob, specs: Sequence[str], wheels: Sequence[Package],
 
     layers["cuda"] = solve([f"cudatoolkit {cuda}.*"] if uses_cudatoolkit(request) else [])
     needs_compiler = request.base and (compiles or brings_nvcc(request))
-    layers["compiler"] = solve([f"gxx {_gcc(request)}.*", "make"] if needs_compiler else [])
+    layers["compiler"] = solve(conda_compiler(request) if needs_compiler else [])
     packages = solve(specs)
     if both := _other_versions(wheels, packages):
         with suppress(FailedError):
@@ -133,6 +156,11 @@ def resolve_conda(job: LockJob, specs: Sequence[str], wheels: Sequence[Package],
             package for package in conda.solve(facts.specs, cuda) if re.fullmatch(facts.keep, package.name)
         ]
     return layers
+
+
+def conda_compiler(request: Request) -> list[str]:
+    """Return the specs of the compiler for a `base:` image, into which we install no Debian packages."""
+    return [f"gxx {_gcc(request)}.*", "make"]
 
 
 def _other_versions(wheels: Sequence[Package], conda: Sequence[Package]) -> list[Package]:

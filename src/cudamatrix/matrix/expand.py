@@ -83,6 +83,7 @@ def expand_entry(document: Document, index: int, row: RowEntry) -> Iterator[Row]
                 other_devices=others,
                 libraries=tuple(row.libraries) if "libraries" in row.model_fields_set else None,
                 nvcc=row.nvcc,
+                jit=row.jit,
                 pip=settled.pip,
                 sdist=settled.sdist,
                 conda=tuple(row.conda),

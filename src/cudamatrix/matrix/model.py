@@ -26,6 +26,7 @@ class Row:
     other_devices: tuple[Device, ...] = ()
     libraries: tuple[str, ...] | None = None
     nvcc: bool = False
+    jit: bool = True
     pip: tuple[str, ...] = ()
     sdist: tuple[str, ...] = ()
     conda: tuple[str, ...] = ()

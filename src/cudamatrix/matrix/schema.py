@@ -126,6 +126,9 @@ class RowEntry(_Section):
         "Default: those of torch, or else cufft, curand, cusolver and cusparse.",
     )
     nvcc: bool = Field(False, description="Add nvcc, a host compiler that it accepts, CMake and ninja.")
+    jit: bool = Field(
+        True, description="Give an image with Triton the C and C++ compiler that it and torch.compile need at run time."
+    )
     project: Annotated[str, _text(values.path)] | None = Field(
         None, description="Your dependencies: pyproject.toml, a lock file, a requirements file or environment.yml."
     )

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import argparse
-import importlib.util
 import json
 import re
 import sys
 from pathlib import Path
 from typing import Any
 
+from .host import spec_of_host
 from .kernels import build_kernels
 from .outcome import CheckFailed, NotRun
-from .runner import run_check, serve
+from .runner import run_check, run_together, serve
 from .spec import Check, Gpu, Spec, checks_for
+from .stub import install_stub
 
 _HOME = Path(__file__).absolute().parent.parent
-# Jittor compiles its core and each operator on first use.
-_SLOW = {"jittor-compute": 10}
+# Jittor compiles its core and each operator on first use, and torch.compile starts by trying out the C++ compiler.
+_SLOW = {"jittor-compute": 10, "torch-compile": 3, "torch-compile-cpu": 3}
 
 
 def main() -> int:
@@ -33,30 +34,34 @@ def main() -> int:
         except (CheckFailed, NotRun) as error:
             print(f"error: {error}", file=sys.stderr)
             return 1
+        if spec.id and spec.jit and options.compile.parent == _HOME:
+            install_stub(spec, _HOME)
         return 0
 
     checks = {check.name: check for check in checks_for(spec)}
     unknown = set(options.checks) - set(checks)
     if unknown:
         parser.error(f"no check is named {', '.join(sorted(unknown))}. There are: {', '.join(checks)}")
-    report = probe(spec, [checks[name] for name in options.checks or checks], options.timeout, options.require_gpu)
+    report = probe(spec, [checks[name] for name in options.checks], options.timeout, options.require_gpu)
     print(json.dumps(report, indent=2) if options.json else _text(report))
     return int(any(check["status"] == "failed" for check in report["checks"]))
 
 
 def probe(spec: Spec, checks: list[Check], timeout: float, require_gpu: bool) -> dict[str, Any]:
+    """Run these checks, or else all that there are for the spec and the GPU."""
     found = run_check(Check("gpu", "gpu", "driver.list_gpus"), spec, timeout)
     gpus = [Gpu(**gpu) for gpu in found["detail"]] if found["status"] == "passed" else []
     gpu = spec.gpu = next((gpu for gpu in gpus if gpu.sm in spec.arch), gpus[0] if gpus else None)
     if gpu and not spec.arch:
         spec.arch = spec.targets = [gpu.sm]
 
-    results = []
+    checks, results = checks or checks_for(spec), []
+    done = run_together([check for check in checks if check.shared], spec, timeout)
     for check in checks:
         if check.level == "gpu" and gpu is None:
             result = {**found, "name": check.name, "seconds": 0}
         else:
-            result = run_check(check, spec, timeout * _SLOW.get(check.name, 1))
+            result = done.get(check.name) or run_check(check, spec, timeout * _SLOW.get(check.name, 1))
         if check.level == "gpu" and gpu and gpu.sm not in spec.arch and result["status"] == "passed":
             wanted = ", ".join(f"sm_{sm}" for sm in spec.arch)
             result.update(status="not-run", detail=f"passed on sm_{gpu.sm}, which is no proof for {wanted}")
@@ -96,8 +101,7 @@ def _spec(options: argparse.Namespace) -> Spec:
             **json.loads((_HOME / "image.json").read_text()), cuda_home="/opt/cuda", kernels=str(_HOME / "kernels")
         )
     else:
-        spec = Spec(frameworks=[name for name in ("cupy", "cvcuda", "paddle") if importlib.util.find_spec(name)])
-        spec.torch = _installed_torch()
+        spec = spec_of_host()
     if options.arch:
         spec.arch = spec.targets = options.arch
     spec.cuda_home = options.cuda_home or spec.cuda_home
@@ -105,17 +109,10 @@ def _spec(options: argparse.Namespace) -> Spec:
     return spec
 
 
-def _installed_torch() -> str | None:
-    found = importlib.util.find_spec("torch")
-    if found is None or found.origin is None:
-        return None
-    return str(re.findall(r"__version__ = '(.*?)'", Path(found.origin).with_name("version.py").read_text())[0])
-
-
 def _text(report: dict[str, Any]) -> str:
     gpu = report["gpu"]
     lines = [f"GPU: {gpu['name']} (sm_{gpu['sm']}), driver {gpu['driver']}" if gpu else "GPU: none"]
     for check in report["checks"]:
         cause = f" [{check['cause']}]" if check["cause"] else ""
-        lines.append(f"{check['status']:<8} {check['level']:<7} {check['name']:<20} {check['detail']}{cause}")
+        lines.append(f"{check['status']:<8} {check['level']:<7} {check['name']:<21} {check['detail']}{cause}")
     return "\n".join(lines).encode("ascii", "backslashreplace").decode()

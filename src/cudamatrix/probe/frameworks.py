@@ -1,42 +1,39 @@
-"""The checks of packages that a row adds. For each framework: is it the right build, and does it compute?"""
+"""CuPy, Paddle, CV-CUDA and Jittor. For each: is it the right build, and does it compute?"""
 
 from __future__ import annotations
 
 import importlib
-import importlib.util
 import os
 from typing import Any
 
-from .outcome import CheckFailed, NotRun, compare
+from .arrays import compare_arrays, convolved_product, matrices
+from .imports import import_module
+from .outcome import CheckFailed, compare
 from .spec import Spec
 
 
-def check_import(spec: Spec, name: str) -> str:
-    if spec.torch and importlib.util.find_spec("torch"):
-        importlib.import_module("torch")  # An extension expects torch's libraries to be loaded before it.
-    return f"{name} imports from {getattr(_import(spec, name), '__file__', None)}"
-
-
 def check_cupy_build(spec: Spec) -> str:
-    cupy = _import(spec, "cupy")
+    cupy = import_module(spec, "cupy")
     found = "{}.{}".format(*importlib.import_module("cupy_backends.cuda.libs.nvrtc").getVersion())
-    _same_cuda(spec, "CuPy", found)
+    same_cuda(spec, "CuPy", found)
     return f"CuPy {cupy.__version__} uses NVRTC {found}"
 
 
 def check_cupy(_: Spec) -> str:
     import cupy
 
-    a, b = _matrices()
+    a, b = matrices()
     kernel = cupy.ElementwiseKernel("float32 x", "float32 y", "y = 3 * x + 1", "cudamatrix_probe")
-    return _compare("CuPy's own kernel and matmul", (kernel(cupy.asarray(a)) @ cupy.asarray(b)).get(), (3 * a + 1) @ b)
+    return compare_arrays(
+        "CuPy's own kernel and matmul", (kernel(cupy.asarray(a)) @ cupy.asarray(b)).get(), (3 * a + 1) @ b
+    )
 
 
 def check_paddle_build(spec: Spec) -> str:
-    paddle = _import(spec, "paddle")
+    paddle = import_module(spec, "paddle")
     if not paddle.device.is_compiled_with_cuda():
         raise CheckFailed("Paddle was built without CUDA", "cpu-only-build")
-    _same_cuda(spec, "Paddle", paddle.version.cuda())
+    same_cuda(spec, "Paddle", paddle.version.cuda())
     return f"Paddle {paddle.__version__} for CUDA {paddle.version.cuda()} and cuDNN {paddle.version.cudnn()}"
 
 
@@ -44,14 +41,14 @@ def check_paddle(_: Spec) -> str:
     import paddle
 
     paddle.set_device("gpu")
-    a, b = _matrices()
+    a, b = matrices()
     product = paddle.matmul(paddle.to_tensor(a), paddle.to_tensor(b))
     summed = paddle.nn.functional.conv2d(product.reshape([1, 1, *product.shape]), paddle.ones([1, 1, 2, 1]))
-    return _compare("Paddle matmul and conv2d", summed.numpy(), (a @ b)[1:] + (a @ b)[:-1])
+    return compare_arrays("Paddle matmul and conv2d", summed.numpy(), convolved_product())
 
 
 def check_cvcuda_build(spec: Spec) -> str:
-    return f"CV-CUDA {_import(spec, 'cvcuda').__version__} imports"
+    return f"CV-CUDA {import_module(spec, 'cvcuda').__version__} imports"
 
 
 def check_cvcuda(_: Spec) -> str:
@@ -74,11 +71,11 @@ def check_cvcuda(_: Spec) -> str:
 
 def check_jittor_build(spec: Spec) -> str:
     """Importing Jittor compiles its core for minutes, so this looks only at what that compile will need."""
-    utils = _import(spec, "jittor_utils")
+    utils = import_module(spec, "jittor_utils")
     nvcc = os.environ.get("nvcc_path")  # noqa: SIM112 - Jittor's own spelling.
     if not nvcc or not os.access(nvcc, os.X_OK):
         raise CheckFailed("nvcc_path names no compiler, so Jittor would download a CUDA. Set `nvcc: true`")
-    _same_cuda(spec, "Jittor's nvcc", ".".join(map(str, utils.get_int_version(nvcc)[:2])))
+    same_cuda(spec, "Jittor's nvcc", ".".join(map(str, utils.get_int_version(nvcc)[:2])))
     home = os.path.dirname(os.path.dirname(nvcc))
     needed = [f"include/{name}.h" for name in ("cublas", "cudnn", "cufft", "curand", "cusparse")]
     needed += [
@@ -95,32 +92,10 @@ def check_jittor(_: Spec) -> str:
     import jittor
 
     jittor.flags.use_cuda = 1
-    a, b = _matrices()
-    return _compare("Jittor matmul", jittor.matmul(jittor.array(a) * 3, jittor.array(b)).numpy(), (3 * a) @ b)
+    a, b = matrices()
+    return compare_arrays("Jittor matmul", jittor.matmul(jittor.array(a) * 3, jittor.array(b)).numpy(), (3 * a) @ b)
 
 
-def _import(spec: Spec, name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except (ImportError, OSError) as error:
-        if spec.gpu is None and any(
-            f"{lib}: cannot open" in str(error) for lib in ("libcuda.so.1", "libnvidia-ml.so.1")
-        ):
-            raise NotRun(f"{name} links against the NVIDIA driver, which is not here") from None
-        raise
-
-
-def _same_cuda(spec: Spec, what: str, found: str) -> None:
+def same_cuda(spec: Spec, what: str, found: str) -> None:
     if spec.cuda and found.split(".")[0] != spec.cuda.split(".")[0]:
         raise CheckFailed(f"{what} is for CUDA {found}, and the image has {spec.cuda}", "version-conflict")
-
-
-def _matrices() -> tuple[Any, Any]:
-    import numpy
-
-    a, b = numpy.arange(37 * 29) % 11 - 5, numpy.arange(29 * 53) % 13 - 6
-    return a.reshape(37, 29).astype("float32"), b.reshape(29, 53).astype("float32")
-
-
-def _compare(what: str, got: Any, expected: Any) -> str:
-    return compare(what, got.ravel().tolist(), expected.ravel().tolist(), 1e-2)

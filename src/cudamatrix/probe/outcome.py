@@ -22,6 +22,10 @@ _CAUSES = {
     "version libcublasLt.so": "mixed-libraries",
     "version libnvJitLink.so": "mixed-libraries",
     "cannot open shared object file": "missing-library",
+    "Failed to find C compiler": "missing-build-tool",
+    "No working C++ compiler": "missing-build-tool",
+    "Python.h: No such file": "missing-build-tool",
+    "is not defined for option 'gpu-name'": "arch-unknown-to-toolkit",
     "Numpy is not available": "numpy-abi",
 }
 

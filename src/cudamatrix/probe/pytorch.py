@@ -1,9 +1,9 @@
-"""torch's checks."""
+"""torch's build and its basic operations, and the helpers of the other checks that use torch."""
 
 from __future__ import annotations
 
 import importlib
-from typing import Any
+from typing import Any, Sequence
 
 from .outcome import CheckFailed, compare
 from .spec import Spec
@@ -47,6 +47,26 @@ def check_convolution(_: Spec) -> str:
     images, filters = _integers(2, 3, 17, 19), _integers(5, 3, 3, 3)
     convolve = torch.nn.functional.conv2d
     return _compare("torch conv2d", convolve(images.cuda(), filters.cuda()), convolve(images, filters))
+
+
+def uniform(*shape: int) -> Any:
+    """The same values between -1 and 1 on every run."""
+    import torch
+
+    return 2 * torch.rand(shape, generator=torch.Generator().manual_seed(sum(shape))) - 1
+
+
+def compare_tensors(what: str, got: Sequence[Any], expected: Sequence[Any], tolerance: float) -> str:
+    """`tolerance` is a share of the largest value of each expected tensor, so that small values count too."""
+    shapes = [[tuple(tensor.shape) for tensor in tensors] for tensors in (got, expected)]
+    if shapes[0] != shapes[1]:
+        raise CheckFailed(f"{what} gave the shapes {shapes[0]}, not {shapes[1]}")
+    scales = [float(tensor.detach().abs().max()) for tensor in expected]
+
+    def scaled(tensors: Sequence[Any]) -> list[float]:
+        return [value / scale for tensor, scale in zip(tensors, scales) for value in tensor.flatten().tolist()]
+
+    return compare(what, scaled(got), scaled(expected), tolerance)
 
 
 def _integers(*shape: int) -> Any:

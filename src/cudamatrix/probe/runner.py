@@ -1,4 +1,4 @@
-"""Run each check in a process of its own, so that an abort or a hang is a result."""
+"""Run checks in processes of their own, so that an abort or a hang is a result."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import tempfile
 import time
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Sequence
 
 from .outcome import CheckFailed, NotRun, cause_of
 from .spec import Check, Gpu, Spec
@@ -22,31 +22,52 @@ _TAIL = 1500
 
 def run_check(check: Check, spec: Spec, timeout: float) -> dict[str, Any]:
     started = time.monotonic()
-    result = _in_child(check, spec, timeout)
+    results, fault = _in_child([check], spec, timeout)
+    result = results[0] if fault is None or (results and results[0]["status"] == "failed") else fault
     return {"name": check.name, "level": check.level, **result, "seconds": round(time.monotonic() - started, 2)}
 
 
+def run_together(checks: Sequence[Check], spec: Spec, timeout: float) -> dict[str, dict[str, Any]]:
+    """Run the checks in one process. Only a process of its own can fail a check, so failures are left out."""
+    results, fault = _in_child(checks, spec, timeout) if len(checks) > 1 else ([], None)
+    return {
+        check.name: {"name": check.name, "level": check.level, **result}
+        for check, result in zip(checks, results)
+        if fault is None and result["status"] != "failed"
+    }
+
+
 def serve(result_descriptor: int) -> None:
-    """The child's side. The result has a file of its own, because libraries write what they like to stdout."""
+    """The child's side. The results have a file of their own, because libraries write what they like to stdout."""
     request = json.load(sys.stdin)
     spec = Spec(**request["spec"])
     spec.gpu = Gpu(**request["spec"]["gpu"]) if spec.gpu else None
-    module, function = request["function"].split(".")
+    results = []
+    for function, arguments in request["checks"]:
+        started = time.monotonic()
+        results.append({**_call(function, spec, arguments), "seconds": round(time.monotonic() - started, 2)})
+    with os.fdopen(result_descriptor, "w") as stream:
+        json.dump(results, stream)
+
+
+def _call(name: str, spec: Spec, arguments: Sequence[str]) -> dict[str, Any]:
+    module, function = name.split(".")
     try:
         check = getattr(importlib.import_module(f".{module}", __package__), function)
-        result = _result("passed", check(spec, *request["arguments"]))
+        return _result("passed", check(spec, *arguments))
     except NotRun as reason:
-        result = _result("not-run", str(reason))
+        return _result("not-run", str(reason))
     except CheckFailed as failure:
-        result = _result("failed", str(failure), failure.cause)
+        return _result("failed", str(failure), failure.cause)
     except Exception as error:  # Whatever a framework raises is the check's result.
-        result = _result("failed", f"{type(error).__name__}: {str(error).strip()[:_TAIL]}", cause_of(str(error)))
-    with os.fdopen(result_descriptor, "w") as stream:
-        json.dump(result, stream)
+        return _result("failed", f"{type(error).__name__}: {str(error).strip()[:_TAIL]}", cause_of(str(error)))
 
 
-def _in_child(check: Check, spec: Spec, timeout: float) -> dict[str, Any]:
-    request = json.dumps({"function": check.function, "arguments": check.arguments, "spec": asdict(spec)}).encode()
+def _in_child(
+    checks: Sequence[Check], spec: Spec, timeout: float
+) -> tuple[list[dict[str, Any]], dict[str, Any] | None]:
+    """Return the results, and a failure if the process did not end well."""
+    request = json.dumps({"checks": [(c.function, c.arguments) for c in checks], "spec": asdict(spec)}).encode()
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as answer:
         child = subprocess.Popen(
             [sys.executable, "-B", os.path.dirname(os.path.abspath(__file__)), "--serve", str(answer.fileno())],
@@ -60,7 +81,7 @@ def _in_child(check: Check, spec: Spec, timeout: float) -> dict[str, Any]:
         try:
             child.communicate(request, timeout)
         except subprocess.TimeoutExpired:
-            return _result("failed", f"no result after {timeout:g} s")
+            return [], _result("failed", f"no result after {timeout:g} s")
         finally:
             # The whole group, for compilers that it started. A process stuck in the driver cannot be waited for.
             with suppress(ProcessLookupError):
@@ -69,13 +90,18 @@ def _in_child(check: Check, spec: Spec, timeout: float) -> dict[str, Any]:
                 child.wait(5)
         answer.seek(0)
         text = answer.read()
-        result: dict[str, Any] = json.loads(text) if text else {}
-        if result and (child.returncode == 0 or result["status"] == "failed"):
-            return result
+        results = json.loads(text) if text else []
         output.seek(max(0, output.seek(0, os.SEEK_END) - _TAIL))
         last_words = output.read().decode(errors="replace").strip()
+    for result in results:
+        # A compiler's own words are only in the output.
+        if result["status"] == "failed" and result["detail"].startswith("CalledProcessError"):
+            result.update(detail=f"{last_words}\n{result['detail']}".strip(), cause=cause_of(last_words))
+    if results and child.returncode == 0:
+        return results, None
     ending = f"signal {-child.returncode}" if child.returncode < 0 else f"exit status {child.returncode}"
-    return _result("failed", f"the check ended with {ending}: {last_words}".rstrip(": "), cause_of(last_words))
+    message = f"the check ended with {ending}: {last_words}".rstrip(": ")
+    return results, _result("failed", message, cause_of(last_words))
 
 
 def _environment(spec: Spec) -> dict[str, str]:

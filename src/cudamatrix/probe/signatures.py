@@ -1,4 +1,4 @@
-"""The C functions that the probe calls. tests/test_signatures.py holds them against NVIDIA's headers.
+"""The C functions that the probe calls. tests/integration/probe/test_signatures.py holds them against the headers.
 
 p: a pointer or handle. i: an int or enum. u: an unsigned int. q: 64 bits, unsigned. l: 64 bits, signed.
 Each returns an int that is 0 for success.

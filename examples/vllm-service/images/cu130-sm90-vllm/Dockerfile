@@ -37,12 +37,20 @@ RUN PYTHONHASHSEED=0 PYTHONDONTWRITEBYTECODE=1 python /opt/cudamatrix/caches.py 
 FROM common AS common-caches
 COPY --from=common-caches-build /out/ /
 
-FROM common-caches AS apt-build
+FROM common-caches AS compiler-build
+ADD compiler.tar /
+COPY steps/dpkg.sh /build/
+RUN ["/bin/sh", "/build/dpkg.sh", "946684806"]
+
+FROM common-caches AS compiler
+COPY --from=compiler-build /out/ /
+
+FROM compiler AS apt-build
 ADD apt.tar /
 COPY steps/dpkg.sh /build/
 RUN ["/bin/sh", "/build/dpkg.sh", "946684808"]
 
-FROM common-caches AS apt
+FROM compiler AS apt
 COPY --from=apt-build /out/ /
 
 FROM apt AS packages
@@ -63,7 +71,8 @@ COPY --from=arch-build /out/ /
 ENV CUDA_VERSION="13.0" \
     NVIDIA_REQUIRE_CUDA="cuda>=13.0,driver>=580.65.06" \
     TORCH_CUDA_ARCH_LIST="9.0" \
-    CUDAARCHS="90"
+    CUDAARCHS="90" \
+    LIBRARY_PATH="/opt/cudamatrix/stubs"
 
 LABEL "org.opencontainers.image.title"="vllm-service"
 EXPOSE 8000/tcp

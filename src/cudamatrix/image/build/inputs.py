@@ -1,6 +1,7 @@
 """The files that a Dockerfile may ADD or COPY. Each has a digest that is known before it is made."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
@@ -12,6 +13,7 @@ from cudamatrix.image.install.archive import LayerArchive, Sink
 from cudamatrix.image.install.copies import CopyLayer
 from cudamatrix.image.install.layers import ModulesLayer, PackageLayer
 from cudamatrix.image.source_builds import SourceBuilds
+from cudamatrix.lock.jit import can_compile, triton_of, wants_jit
 from cudamatrix.lock.model import Lock
 from cudamatrix.lock.sources.package import Package
 from cudamatrix.matrix.model import Matrix, Row
@@ -102,8 +104,11 @@ def probe_spec(row: Row, lock: Lock) -> dict[str, Any]:
     It includes the results of our rules, so that the probe needs no copy of them.
     """
     facts = package_facts()
-    torch = lock.find("torch")
+    torch, triton = lock.find("torch"), triton_of(lock.in_image)
     names = [package.name for package in lock.packages if package.kind != "deb"]
+    frameworks = [module for start, module in facts.frameworks.items() if any(n.startswith(start) for n in names)]
+    releases = [f"{p.name}=={p.version}" for p in lock.in_image if p.kind in ("wheel", "sdist")]
+    wheels = [entry for entry in facts.checked_wheels if any(re.fullmatch(entry.pattern, r) for r in releases)]
     known = sorted({*architectures(), *row.stack.arch})
     codes = [*(Code("sass", sm) for sm in known), *(Code("ptx", sm) for sm in known)]
     return {
@@ -118,7 +123,11 @@ def probe_spec(row: Row, lock: Lock) -> dict[str, Any]:
         "headers": any(name.startswith("nvidia-cuda-runtime") for name in names),
         "nvcc": row.nvcc,
         "opened_names": [entry.name for entry in facts.opened_names],
-        "frameworks": [module for start, module in facts.frameworks.items() if any(n.startswith(start) for n in names)],
+        "frameworks": [*frameworks, *(entry.name for entry in wheels)],
+        "triton": triton.version if triton and wants_jit(row, lock.in_image) else None,
+        "jit": lock.jit,
+        "torch_compile": bool(torch and can_compile(torch.version, lock.python)),
+        "lowest_sm": {"triton": facts.jit.lowest_sm} | {e.name: e.lowest_sm for e in wheels if e.lowest_sm},
         "imports": list(row.imports),
     }
 

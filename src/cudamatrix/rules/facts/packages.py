@@ -68,6 +68,23 @@ class PtxUsers(Record):
     packages: tuple[str, ...]
 
 
+class CompileLimit(Record):
+    torch: str
+    python: VersionText
+
+
+class Jit(Record):
+    packages: tuple[str, ...]
+    lowest_sm: int
+    compile_limits: tuple[CompileLimit, ...]
+
+
+class CheckedWheel(Record):
+    name: str
+    pattern: Regex
+    lowest_sm: int = 0
+
+
 class PackageFacts(Record):
     supply: Supply
     pins: tuple[TorchPin, ...]
@@ -80,7 +97,9 @@ class PackageFacts(Record):
     conflicts: tuple[Conflict, ...]
     lowest_sm: dict[str, int]
     ptx_at_run_time: PtxUsers
+    jit: Jit
     frameworks: dict[str, str]
+    checked_wheels: tuple[CheckedWheel, ...]
     environment: dict[str, dict[str, str]]
 
 
