@@ -1,6 +1,7 @@
 """Resolve a row, layer by layer, keeping what earlier locks chose wherever it still fits."""
 
 from cudamatrix.findings import Finding, has_error
+from cudamatrix.lock.coverage import lacking
 from cudamatrix.lock.environment import split_environment
 from cudamatrix.lock.jit import lacks_jit, wants_jit, with_jit
 from cudamatrix.lock.job import LockJob
@@ -75,7 +76,7 @@ def _wrong_hash(package: Package) -> Finding:
 
 def _can_stand_for(job: LockJob, lock: Lock) -> bool:
     """Whether an earlier lock answers the same request. A torch or cuDNN that we chose may not suit this row's GPUs."""
-    if lock.request != job.request or job.upgrade or with_wrong_hash(job.row, lock):
+    if lock.request != job.request or job.upgrade or with_wrong_hash(job.row, lock) or lacking(job.row, lock):
         return False
     if lock.jit and not wants_jit(job.row, lock.in_image):
         return False

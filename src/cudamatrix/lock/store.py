@@ -13,6 +13,7 @@ from cudamatrix.files import holding_cache, shipped_folder, write_text
 from cudamatrix.findings import Finding
 from cudamatrix.lock.changes import Change, changes_between
 from cudamatrix.lock.containers import Containers
+from cudamatrix.lock.coverage import lacking
 from cudamatrix.lock.jit import lacks_jit, with_jit
 from cudamatrix.lock.job import LockJob
 from cudamatrix.lock.model import Lock, Request, read_lock
@@ -31,7 +32,12 @@ class Update:
 
 def _differences(row: Row, lock: Lock) -> list[str]:
     changed = lock.request.differences(Request.of(row))
-    return changed or [f"the hash of {package.name}" for package in with_wrong_hash(row, lock)]
+    if changed:
+        return [f"{', '.join(changed)} changed"]
+    return [
+        *(f"the hash of {package.name} changed" for package in with_wrong_hash(row, lock)),
+        *(f"it lacks {requirement}" for requirement in lacking(row, lock)),
+    ]
 
 
 class LockStore:
@@ -51,7 +57,7 @@ class LockStore:
         if lock is None:
             raise FailedError(f"{row.id} has no lock. Run `cudamatrix lock {row.id}`.")
         if changed := _differences(row, lock):
-            message = f"{self.path(row)} no longer matches its row: {', '.join(changed)} changed."
+            message = f"{self.path(row)} no longer matches its row: {', '.join(changed)}."
             raise FailedError(f"{message} Run `cudamatrix lock {row.id}`.")
         return lock
 

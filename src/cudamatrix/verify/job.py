@@ -31,9 +31,6 @@ class Job(BaseModel):
     built_with_cuda: list[str] = []
     own_base: bool
     apt: list[str] = []
-    # What `copy:` writes, each path with whether it is a folder, and the image that it is written on, if that is here.
-    copied: dict[str, bool] = {}
-    below_copy: str | None = None
     tests: list[str]
     require_gpu: bool
     results_file: str

@@ -11,7 +11,7 @@ _OUTCOMES = {"failed": ("failure", "failures"), "not-run": ("skipped", "skipped"
 
 
 def junit_text(written: Path, name: str, recorded: Sequence[CheckResult], added: Sequence[CheckResult]) -> str:
-    """Return the file that pytest has `written`, with the `added` checks. After a crash, `recorded` stands in for it."""
+    """Return the file that pytest has `written`, with the `added` checks. After a crash, use `recorded`."""
     try:
         root = ElementTree.parse(written).getroot()
     except (OSError, ElementTree.ParseError):

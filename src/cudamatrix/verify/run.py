@@ -1,6 +1,5 @@
 """Start a container of the image, run the suite against it, and save the results."""
 
-import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
@@ -16,11 +15,9 @@ from cudamatrix.image.build.builder import require_built
 from cudamatrix.image.build.inputs import probe_spec
 from cudamatrix.image.build.plan import Plan
 from cudamatrix.image.engine import Container, Engine
-from cudamatrix.image.install.copies import CopyLayer
 from cudamatrix.image.render import environment
 from cudamatrix.image.source_builds import Source
-from cudamatrix.lock.model import Lock
-from cudamatrix.matrix.model import Row
+from cudamatrix.lock.coverage import overridden
 from cudamatrix.verify.job import SUITE, Job, Results
 from cudamatrix.verify.process import run_suite
 from cudamatrix.verify.report import Report, report_path, tests_digest
@@ -35,7 +32,6 @@ def verify(engine: Engine, plan: Plan, *, require_gpu: bool = False, tests: Sequ
     paths = [path.resolve() for path in paths]
     sources: list[Source] = [*plan.lock.packages, *plan.lock.projects]
     tested = tests_digest(plan.matrix, row)
-    copied, below_copy = _copied(engine, plan)
     note(f"{row.id}: verifying")
     folder = plan.matrix.make_results_folder(row)
     # Delete old results first, so that an interrupted run cannot be mistaken for a pass.
@@ -50,12 +46,10 @@ def verify(engine: Engine, plan: Plan, *, require_gpu: bool = False, tests: Sequ
             spec=probe_spec(row, plan.lock),
             environment=environment(row, plan.lock),
             allow=dict(row.allow),
-            overridden=overridden(row, plan.lock),
+            overridden=sorted(overridden(row, plan.lock)),
             built_with_cuda=[canonicalize_name(p.name) for p in sources if p.compiles == "cuda"],
             own_base=plan.lock.base is None,
             apt=list(row.apt),
-            copied=copied,
-            below_copy=below_copy,
             tests=list(map(str, paths[1:])),
             require_gpu=require_gpu,
             results_file=f"{scratch}/results.json",
@@ -82,21 +76,6 @@ def verify(engine: Engine, plan: Plan, *, require_gpu: bool = False, tests: Sequ
     )
     write_text(report_path(plan.matrix, row), report.model_dump_json(indent=2) + "\n")
     return report
-
-
-def overridden(row: Row, lock: Lock) -> list[str]:
-    """Return the names of the packages that `override:` names, or whose place another has taken."""
-    names = (re.split(r"[^\w.-]", text.strip())[0] for text in (*row.override, *lock.replaced))
-    return sorted(set(map(canonicalize_name, names)))
-
-
-def _copied(engine: Engine, plan: Plan) -> tuple[dict[str, bool], str | None]:
-    """Return what `copy:` writes, and the stage that it is written on. A pulled image comes without its stages."""
-    for stage in plan.stages:
-        copies = stage.files.get("copy.tar")
-        if stage.name == "sources" and isinstance(copies, CopyLayer) and stage.parent:
-            return copies.paths(), stage.parent.tag if engine.inspect(stage.parent.tag) else None
-    return {}, None
 
 
 def _missing_gpu_findings(container: Container, results: Results) -> Iterator[Finding]:

@@ -64,22 +64,44 @@ def test_require_gpu_and_the_users_own_tests(project):
     assert "no file or folder somke" in project.cli("verify", project.id, status=2).err
 
 
-@pytest.mark.slow
-def test_a_broken_image_fails_each_check_that_it_should(project):
-    damage = [
-        "rm $(readlink /opt/cuda/lib64/libcublasLt.so) $(readlink /opt/cuda/include/cuda_fp16.h)",
-        "cp /opt/cuda/lib64/libcudart.so /usr/lib/libcuda.so.999",
-        "echo '.target sm_70' > /opt/cudamatrix/kernels/sm_61.cubin",
-    ]
-    project.build(run=" && ".join(damage), imports="absent")
+# What breaks each static check. NVRTC's builtins go in an image of their own, since other checks need them too.
+DAMAGE = {
+    "audit-gpu-code": "cp /opt/cudamatrix/kernels/sm_61.cubin /opt/own.cubin"
+    " && printf K | dd of=/opt/own.cubin bs=1 seek=48 conv=notrunc",
+    "audit-libraries": "rm $(readlink /opt/cuda/lib64/libcublasLt.so)",
+    "libraries-load": "true",  # By the same fault.
+    "cuda-home": "true",
+    "nvrtc-cuda-headers": "rm $(readlink /opt/cuda/include/cuda_fp16.h)",
+    "kernel-built": "echo '.target sm_70' > /opt/cudamatrix/kernels/sm_61.cubin",
+    "no-driver-inside": "cp /opt/cuda/lib64/libcudart.so /usr/lib/libcuda.so.999",
+    "environment": "echo 'import os; os.environ.pop(\"CUDAARCHS\", 0)' > $SITE/broken.pth",
+    "any-user-with-read-only-root": "chmod 700 /bin/true",
+    "python-packages-agree": "echo 'Requires-Dist: absent' | sed -i '2r /dev/stdin' $SITE/pip-*.dist-info/METADATA",
+    "debian-packages-agree": "dpkg --purge tree",
+    "import-empty": "mkdir $SITE/empty",
+    "import-absent": "true",
+}
+
+
+def failures_of(project):
     checks = checks_of(project.cli("verify", project.id, "--json", status=1))
-    failed = {name: check["cause"] for name, check in checks.items() if check["status"] == "failed"}
+    return {name: check["cause"] for name, check in checks.items() if check["status"] == "failed"}
+
+
+@pytest.mark.slow
+def test_each_static_check_fails_for_its_own_fault(project, small_verified):
+    site = "SITE=$(echo /opt/python/lib/python3.??/site-packages)"
+    project.build(apt="tree", run=" && ".join([site, *DAMAGE.values()]), imports=["absent", "empty"])
+    failed = failures_of(project)
+    assert failed.keys() == DAMAGE.keys()
     assert failed.items() >= {
+        ("audit-gpu-code", "arch-not-built"),
         ("libraries-load", "missing-library"),
         ("nvrtc-cuda-headers", "nvrtc-include"),
         ("kernel-built", "arch-not-built"),
-        ("no-driver-inside", None),
-        ("cuda-home", None),
-        ("import-absent", None),
     }
-    assert checks["nvrtc-compile"]["status"] == "passed"
+    static = {name for name, check in checks_of(small_verified).items() if check["level"] == "static"}
+    assert static - DAMAGE.keys() == {"nvrtc-compile"}
+
+    project.build(run="rm $(readlink /opt/cuda/lib64/libnvrtc-builtins.so)")
+    assert "nvrtc-compile" in failures_of(project)

@@ -34,3 +34,15 @@ def test_a_uv_lock_that_goes_stale_under_a_current_lock(indexes):
     assert "`uv lock`" in indexes.said
     assert "`uv lock`" in indexes.entry["findings"][0]["remedy"]
     assert "`uv lock`" in indexes.run("check").out
+
+
+def test_a_lock_that_lacks_a_requested_package_is_made_anew(indexes):
+    indexes.add("bar", "1.0")
+    indexes.lock(f"{PLAIN}, pip: [bar==1.0, six, \"absent; python_version < '3'\"]")
+    (path,) = indexes.folder.glob("images/*/lock.json")
+    whole = path.read_text()
+    for damage in ('"name": "other", "version": "1.0"', '"name": "bar", "version": "0.9"'):
+        path.write_text(whole.replace('"name": "bar", "version": "1.0"', damage))
+        assert "it lacks bar==1.0" in indexes.run("render", "--check", status=1).err
+        indexes.run("lock")
+        assert path.read_text() == whole

@@ -124,6 +124,13 @@ def test_a_file_goes_into_a_folder_and_never_replaces_it(tmp_path):
     assert contents(CopyLayer(tmp_path, copy)) == expected
 
 
+def test_a_copy_goes_through_the_links_of_our_base(tmp_path):
+    (tmp_path / "own.h").write_text("a")
+    copy = {"own.h": "/usr/local/cuda/include/"}
+    assert list(contents(CopyLayer(tmp_path, copy))) == ["opt/cuda/include/own.h"]
+    assert list(contents(CopyLayer(tmp_path, copy, own_base=False))) == ["usr/local/cuda/include/own.h"]
+
+
 def test_nothing_is_written_through_a_link():
     archive = LayerArchive(io.BytesIO())
     archive.add_link("/opt/x", "/etc")

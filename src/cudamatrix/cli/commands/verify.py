@@ -39,7 +39,11 @@ def command(
     def verify_one(row: Row) -> dict[str, Any]:
         report = verify(engine, Plan.of(matrix, row, store.current(row)), require_gpu=require_gpu, tests=tests)
         if not as_json:
-            show(False, {}, f"{describe(report)}\nAll details are in {report_path(matrix, row)}, and junit.xml is beside it.")
+            show(
+                False,
+                {},
+                f"{describe(report)}\nAll details are in {report_path(matrix, row)}, and junit.xml is beside it.",
+            )
         return report.model_dump()
 
     entries, status = for_each(rows, verify_one)

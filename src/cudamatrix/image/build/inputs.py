@@ -83,7 +83,7 @@ def inputs_of(matrix: Matrix, builds: SourceBuilds) -> dict[str, Input]:
     inputs["probe.tar"] = _probe_files(row, lock)
     with_logins = row.dependencies.files_with_logins | {matrix.path.resolve()}
     for name, copies in (("copy.tar", builds.kept_copies), ("local.tar", builds.copies(editable=False))):
-        inputs[name] = CopyLayer(matrix.folder, copies, with_logins, has_projects=bool(lock.projects))
+        inputs[name] = CopyLayer(matrix.folder, copies, with_logins, bool(lock.projects), own_base=lock.base is None)
     return inputs | _source_build_inputs(builds)
 
 

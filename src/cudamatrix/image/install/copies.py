@@ -14,7 +14,7 @@ from types import SimpleNamespace
 from docker.utils.build import exclude_paths
 
 from cudamatrix.errors import FailedError, InputError
-from cudamatrix.image.install import MTIMES
+from cudamatrix.image.install import CUDA_HOME, MTIMES
 from cudamatrix.image.install.archive import LayerArchive
 from cudamatrix.image.install.debian import merged_usr
 from cudamatrix.logins import without_secrets
@@ -40,6 +40,7 @@ class CopyLayer:
     copy: Mapping[str, str]
     with_logins: frozenset[Path] = frozenset()
     has_projects: bool = False
+    own_base: bool = True
     packages: tuple[()] = ()
     mtime: int = MTIMES["copy"]
 
@@ -60,10 +61,14 @@ class CopyLayer:
         for source, destination in self.copy.items():
             try:
                 for file, path in self._files(source, destination, folders):
-                    _add(file, merged_usr(path), archive, has_logins=file in self.with_logins)
+                    _add(file, self._through_links(path), archive, has_logins=file in self.with_logins)
             except OSError as error:
                 hint = " It takes no patterns: name the folder, and leave files out in .dockerignore." * ("*" in source)
                 raise InputError(f"copy: cannot read {error.filename}: {error.strerror}.{hint}") from None
+
+    def _through_links(self, path: str) -> str:
+        """Follow the links of our base, which an archive would replace by folders."""
+        return merged_usr(re.sub("^/usr/local/cuda(?=/|$)", CUDA_HOME, path) if self.own_base else path)
 
     def _files(self, source: str, destination: str, folders: Collection[str]) -> Iterator[tuple[Path, str]]:
         root = (self.folder / source).resolve(strict=True)

@@ -60,3 +60,7 @@ def test_debian_packages_agree(host: Any, image: Job) -> None:
         pytest.skip("the base is not ours")
     assert host.package("apt").is_installed
     assert host.check_output("dpkg --audit") == ""
+    listed = host.check_output("dpkg-query -W -f %s", "${db:Status-Status} ${Package} ${Provides}\\n").splitlines()
+    installed = {name for line in listed if line.startswith("installed ") for name in re.split("[ ,]", line)}
+    absent = [name for name in image.apt if name not in installed]
+    assert not absent, f"the row asks for {', '.join(absent)} under `apt:`, and the image lacks it"
