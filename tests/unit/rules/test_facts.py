@@ -8,9 +8,10 @@ import pytest
 from pydantic import ValidationError
 
 from cudamatrix.rules import facts
-from cudamatrix.rules.facts import gpus, libraries, nvcc, packages, signatures, toolkits, torch
+from cudamatrix.rules.facts import builds, gpus, libraries, nvcc, packages, signatures, toolkits, torch
 
 LOADERS = {
+    "builds": builds.build_facts,
     "gpus": gpus.gpu_facts,
     "libraries": libraries.library_facts,
     "nvcc": nvcc.nvcc_facts,
