@@ -24,12 +24,16 @@ def check_on_gpu(_: Spec) -> str:
 
 def check_xformers_build(spec: Spec) -> str:
     version = import_module(spec, "xformers").__version__
-    import_module(spec, "xformers.ops")
+    operators = import_module(spec, "xformers.ops")
     # Where its library does not load, xformers logs a warning and goes on without kernels.
     error = getattr(importlib.import_module("xformers._cpp_lib"), "_cpp_library_load_exception", None)
     if error is not None:
         reason = f"{error} {error.__cause__ or ''}".strip()
         raise CheckFailed(f"xformers {version} cannot load its kernels: {reason}", cause_of(reason) or "torch-abi")
+    try:
+        operators.memory_efficient_attention  # noqa: B018 - Since 0.0.36 it is in mslk, which is empty on PyPI.
+    except AttributeError as missing:
+        raise CheckFailed(f"xformers {version} has no attention: {missing}", "missing-library") from None
     return f"xformers {version} loads with this torch"
 
 
