@@ -87,6 +87,8 @@ def _compile(kernel: Any, sm: int, version: tuple[int, ...]) -> bytes:
         return bytes(compiler.compile(kernel, signature=by_position, cc=sm).asm["cubin"])
     source = compiler.ASTSource(kernel, _SIGNATURE if version >= (3, 0) else by_position)
     if version < (3, 0):
+        # Without a GPU it has no driver object that would tell it this.
+        importlib.import_module("triton.runtime.driver").driver.binary_ext = "cubin"
         return bytes(compiler.compile(source, target=("cuda", sm)).asm["cubin"])
     target = importlib.import_module("triton.backends.compiler").GPUTarget("cuda", sm, 32)
     compiled = compiler.compile(source, target=target)
