@@ -30,6 +30,16 @@ int cublasSgemm_v2(void *h, int ta, int tb, int m, int n, int k, float *alpha, v
 }
 """
 
+# A fault for each check that needs the real torch: code that Python runs at its start, with `torch` imported.
+FAULTS = {
+    "torch-training-cpu torch-training": "torch.optim.SGD.step = lambda *_: None",
+    "torch-attention-cpu torch-attention": "torch.nn.functional.scaled_dot_product_attention = lambda q, k, v: v",
+    "torch-dataloader-cpu torch-dataloader": "torch.utils.data.TensorDataset.__getitem__ = lambda *_: os.abort()",
+    "nccl-all-reduce": "torch.distributed.all_reduce = lambda *_: None",
+    "triton-build triton-kernel": "os.environ['CC'] = '/bin/false'",
+    "torch-compile-cpu torch-compile": "torch.compile = lambda function, **_: function",
+}
+
 
 def probe(*arguments, folder=PROBE, env=None):
     command = [sys.executable, folder, "--json", *arguments]
@@ -49,6 +59,13 @@ def test_every_check_passes():
     assert (status, gpu["matches_arch"]) == (0, True)
     assert {"kernel-launch", "cublas-gemm", "cublaslt-gemm", "nvrtc-launch", "torch-convolution"} <= set(checks)
     assert {check["status"] for check in checks.values()} == {"passed"}
+
+
+@pytest.mark.parametrize("names", FAULTS)
+def test_a_fault_in_torch_fails_its_checks(tmp_path, names):
+    (tmp_path / "sitecustomize.py").write_text(f"import os, torch; {FAULTS[names]}")
+    _, _, checks = probe(*names.split(), env={"PYTHONPATH": str(tmp_path)})
+    assert {name: check["status"] for name, check in checks.items()} == dict.fromkeys(names.split(), "failed")
 
 
 def test_a_kernel_for_another_arch_is_arch_not_built(tmp_path, old_nvrtc):

@@ -1,8 +1,6 @@
 """The probe's own workings. What it does on a GPU is in test_probe_on_gpu.py."""
 
 import ast
-import json
-import shutil
 import subprocess
 import sys
 
@@ -10,9 +8,11 @@ import pytest
 
 from cudamatrix.probe import blas
 from cudamatrix.probe.outcome import CheckFailed, compare
-from support import ROOT
-
-PROBE = ROOT / "src/cudamatrix/probe"
+from cudamatrix.probe.runner import run_together
+from cudamatrix.probe.spec import Check, Spec
+from cudamatrix.probe.stub import write_stub
+from support import require_tool
+from support.probe import PROBE, run_probe
 
 
 @pytest.mark.parametrize("got", [[1.0, 2.1], [1.0, float("nan")], [1.0], []])
@@ -46,21 +46,31 @@ def test_an_abort_a_hang_and_noise_are_results(tmp_path):
         "quits": "import os; os._exit(0)",
         "noisy": "print('{' * 200000)",
     }
-    for name, text in modules.items():
-        (tmp_path / f"{name}.py").write_text(text)
-    shutil.copytree(PROBE, tmp_path / "renamed-probe")
-    (tmp_path / "image.json").write_text(json.dumps({"imports": list(modules)}))
-    command = [
-        sys.executable,
-        "-S",
-        tmp_path / "renamed-probe",
-        "--json",
-        "--timeout=5",
-        *(f"import-{m}" for m in modules),
-    ]
-    done = subprocess.run(command, capture_output=True, check=False, env={"PYTHONPATH": str(tmp_path)})
-    aborts, hangs, quits, noisy = json.loads(done.stdout)["checks"]
-    assert done.returncode == 1
+    files, names = {f"{name}.py": text for name, text in modules.items()}, [f"import-{name}" for name in modules]
+    checks = run_probe(tmp_path, {"imports": list(modules)}, files, "--timeout=5", *names)
+    aborts, hangs, quits, noisy = checks.values()
     assert (aborts["status"], aborts["cause"]) == ("failed", "arch-not-built")
     assert (hangs["status"], hangs["detail"]) == ("failed", "no result after 5 s")
     assert (quits["status"], noisy["status"]) == ("failed", "passed")
+
+
+@pytest.mark.parametrize(
+    ("second", "kept"),
+    [("", ["first", "second"]), ("raise ValueError", ["first"]), ("import os; os.abort()", [])],
+)
+def test_a_shared_process_gives_no_failure(tmp_path, monkeypatch, second, kept):
+    """What it leaves out is run again by itself, so that one check cannot fail another."""
+    (tmp_path / "first.py").write_text("")
+    (tmp_path / "second.py").write_text(second)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    checks = [Check(name, "static", "imports.check_import", (name,), shared=True) for name in ("first", "second")]
+    assert list(run_together(checks, Spec(), 60)) == kept
+
+
+def test_what_is_linked_with_the_stub_asks_for_the_drivers_library(tmp_path):
+    write_stub(Spec(cuda_home=str(tmp_path)), tmp_path / "libcuda.so")
+    (tmp_path / "a.c").write_text("int cuInit(int); int main(void) { return cuInit(0); }")
+    subprocess.run([require_tool("cc"), "a.c", "-L.", "-lcuda"], cwd=tmp_path, check=True)
+    (tmp_path / "libcuda.so").rename(tmp_path / "libcuda.so.1")
+    done = subprocess.run([tmp_path / "a.out"], env={"LD_LIBRARY_PATH": str(tmp_path)}, check=False)
+    assert done.returncode == 34  # CUDA_ERROR_STUB_LIBRARY

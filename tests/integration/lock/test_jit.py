@@ -1,0 +1,66 @@
+"""The compiler that an image with Triton gets. Its packages come from the shipped locks, so this needs no network."""
+
+import pytest
+
+from cudamatrix.image.build.inputs import probe_spec
+from cudamatrix.lock.jit import can_compile
+from cudamatrix.lock.model import read_lock
+from cudamatrix.matrix.load import load_matrix
+from cudamatrix.rules.versions import Version
+from support import ROOT, cli, write_matrix
+from support.indexes import PLAIN, versions
+
+SHIPPED = read_lock(ROOT / "images/cu117-sm86/lock.json")
+
+
+def spec_of(folder, lock):
+    return probe_spec(load_matrix(folder / "matrix.yaml").rows[0], lock)
+
+
+@pytest.mark.parametrize(
+    ("row", "gets_it"),
+    [
+        (f"{PLAIN}, pip: [triton]", True),
+        (f"{PLAIN}, pip: [triton], jit: false", False),
+        (f"{PLAIN}, pip: [six]", False),
+        ("cuda: 12.6, arch: 61, libraries: [], pip: [triton]", False),
+    ],
+)
+def test_only_a_triton_that_can_work_gets_a_compiler(indexes, row, gets_it):
+    indexes.add("triton", "3.3.1")
+    lock = indexes.lock(row)
+    assert (lock.jit, "g++" in versions(lock, "compiler")) == (gets_it, gets_it)
+    assert spec_of(indexes.folder, lock)["triton"] == ("3.3.1" if gets_it else None)
+    assert ('LIBRARY_PATH="/opt' in next(indexes.folder.glob("images/*/Dockerfile")).read_text()) == gets_it
+
+
+def test_an_older_lock_stays_valid_until_lock_adds_the_compiler(tmp_path):
+    write_matrix(tmp_path, "{cuda: 11.7, torch: 2.0.1, arch: 86}")
+    layers = {name: packages for name, packages in SHIPPED.layers.items() if name != "compiler"}
+    old, path = SHIPPED.model_copy(update={"jit": False, "layers": layers}), tmp_path / "images/cu117-sm86/lock.json"
+    path.parent.mkdir(parents=True)
+    path.write_text(old.to_text())
+    assert '"jit"' not in path.read_text()
+
+    cli("render", cwd=tmp_path, status=0)
+    cli("render", "--check", cwd=tmp_path, status=0)
+    assert read_lock(path) == old
+    assert spec_of(tmp_path, old).items() >= {("triton", "2.0.0"), ("jit", False)}
+
+    assert "`jit: false` leaves it out" in str(cli("lock", "--json", cwd=tmp_path, status=0).json)
+    assert read_lock(path) == SHIPPED
+
+
+def test_the_shipped_image_for_a_gpu_that_triton_refuses_has_no_compiler():
+    lock = read_lock(ROOT / "images/cu117-sm61/lock.json")
+    assert lock.find("triton")
+    assert not lock.jit
+    assert "compiler" not in lock.layers
+
+
+@pytest.mark.parametrize(
+    ("torch", "python", "expected"),
+    [("1.13.1", "3.10", False), ("2.0.1", "3.10", True), ("2.0.1+cu117", "3.11", False), ("9.0.0", "3.20", True)],
+)
+def test_torch_compile_needs_a_python_that_its_torch_knows(torch, python, expected):
+    assert can_compile(torch, Version.parse(python)) == expected
