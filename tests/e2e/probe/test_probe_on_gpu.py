@@ -32,8 +32,8 @@ int cublasSgemm_v2(void *h, int ta, int tb, int m, int n, int k, float *alpha, v
 
 # A fault for each check that needs the real torch: code that Python runs at its start, with `torch` imported.
 FAULTS = {
-    "torch-training-cpu torch-training": "torch.optim.SGD.step = lambda *_: None",
-    "torch-attention-cpu torch-attention": "torch.nn.functional.scaled_dot_product_attention = lambda q, k, v: v",
+    "torch-training-cpu torch-training": "torch.tanh = lambda x: x.tanh() if x.dtype == torch.float64 else x / 2",
+    "torch-attention-cpu torch-attention": "torch.nn.functional.scaled_dot_product_attention = lambda *x: sum(x)",
     "torch-dataloader-cpu torch-dataloader": "torch.utils.data.TensorDataset.__getitem__ = lambda *_: os.abort()",
     "nccl-all-reduce": "torch.distributed.all_reduce = lambda *_: None",
     "triton-build triton-kernel": "os.environ['CC'] = '/bin/false'",
