@@ -61,6 +61,18 @@ class LockStore:
             raise FailedError(f"{message} Run `cudamatrix lock {row.id}`.")
         return lock
 
+    def warnings(self, row: Row) -> list[Finding]:
+        """Say what a valid lock lacks. A missing, damaged or outdated lock is reported where it is used."""
+        try:
+            lock = self.current(row)
+        except (FailedError, InputError):
+            return []
+        if not lacks_jit(row, lock):
+            return []
+        message = "Its lock has Triton and no C compiler, so Triton's kernels and torch.compile fail in the image."
+        remedy = f"`cudamatrix lock {row.id}` adds one and keeps every other pin. `jit: false` says that you need none."
+        return [Finding("missing-build-tool", "warning", message, "", remedy, row.id, str(self.matrix.path), row.line)]
+
     def ensure(self, row: Row, containers: Containers) -> Lock:
         """Return the row's lock, after making it if it is missing or its row has changed."""
         old = self.stored(row)

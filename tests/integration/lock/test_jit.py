@@ -46,9 +46,13 @@ def test_an_older_lock_stays_valid_until_lock_adds_the_compiler(tmp_path):
     cli("render", "--check", cwd=tmp_path, status=0)
     assert read_lock(path) == old
     assert spec_of(tmp_path, old).items() >= {("triton", "2.0.0"), ("jit", False)}
+    (warning,) = cli("check", "--json", cwd=tmp_path, status=0).json["findings"]
+    assert (warning["severity"], warning["cause"]) == ("warning", "missing-build-tool")
+    assert "`cudamatrix lock cu117-sm86`" in warning["remedy"]
 
     assert "`jit: false` leaves it out" in str(cli("lock", "--json", cwd=tmp_path, status=0).json)
     assert read_lock(path) == SHIPPED
+    assert not cli("check", "--json", cwd=tmp_path, status=0).json["findings"]
 
 
 def test_the_shipped_image_for_a_gpu_that_triton_refuses_has_no_compiler():

@@ -6,6 +6,7 @@ import click
 from cudamatrix.cli.common import json_option, matrix_option, show
 from cudamatrix.console import note
 from cudamatrix.findings import has_error
+from cudamatrix.lock.store import LockStore
 from cudamatrix.matrix.check import check_images
 from cudamatrix.matrix.load import load_matrix
 
@@ -16,7 +17,8 @@ from cudamatrix.matrix.load import load_matrix
 def command(matrix_path: Path | None, as_json: bool) -> int:
     """Judge every row, offline."""
     matrix = load_matrix(matrix_path)
-    findings = check_images(matrix, matrix.rows)
+    findings, store = check_images(matrix, matrix.rows), LockStore(matrix)
+    findings += [finding for row in matrix.rows for finding in store.warnings(row)]
     named = {(row.line, name) for row in matrix.rows for name in (*row.copy, *(row.tests or ()))}
     for line, name in sorted(named):
         if not os.path.exists(matrix.folder / name):
