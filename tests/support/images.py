@@ -3,7 +3,6 @@
 import fcntl
 import json
 import os
-import re
 import tempfile
 import uuid
 from contextlib import contextmanager, suppress
@@ -15,7 +14,7 @@ from cudamatrix.errors import CudamatrixError
 from cudamatrix.image.build.builder import Builder
 from cudamatrix.image.build.plan import Plan
 from cudamatrix.image.build.prune import removable
-from cudamatrix.image.build.stages import STAGE_REPOSITORY
+from cudamatrix.image.dockerfile.stages import STAGE_REPOSITORY
 from cudamatrix.image.engine import Engine
 from cudamatrix.lock.store import LockStore
 from cudamatrix.matrix.load import load_matrix
@@ -41,11 +40,6 @@ class MadeImages:
             self._ids.add(found["Id"])
             self._tags.update({reference} & set(found.get("RepoTags") or ()))
 
-    def add_build(self, tag, log):
-        """The classic builder leaves untagged images for side stages and failed builds, which only its log names."""
-        for reference in (tag, *re.findall(r"---> ([0-9a-f]{12})\n", log)):
-            self.add(reference)
-
     def add_plan(self, plan):
         for tag in (plan.row.tag, *(stage.tag for stage in plan.stages)):
             self.add(tag)
@@ -67,15 +61,6 @@ class MadeImages:
 
             patch.setattr(owner, name, watched)
 
-        def build(engine, context, tag, log, **options):
-            lines = []
-            try:
-                real_build(engine, context, tag, lambda text: (lines.append(text), log(text)), **options)
-            finally:
-                self.add_build(tag, "".join(lines))
-
-        real_build = Engine.build
-        patch.setattr(Engine, "build", build)
         then(Builder, "build", lambda _, plan, tag=None: self.add_plan(plan))
         then(Engine, "pull", lambda _, reference, *rest, **options: self.add(reference))
         then(Engine, "tag", lambda _, reference, tag: self.add(tag))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cudamatrix.console import note
 from cudamatrix.errors import FailedError, HostError
-from cudamatrix.files import holding_cache, resolver_cache, write_text
+from cudamatrix.files import resolver_cache, write_text
 from cudamatrix.image.build.builder import Builder
 from cudamatrix.image.build.plan import Plan
 from cudamatrix.image.engine import connect
@@ -38,11 +38,9 @@ class EngineContainers:
         note(f"  reading the requirements of {name} in a container")
         plan = Plan.for_metadata(matrix, replace(row, copy=row.copy if lock.projects else {}), lock)
         try:
-            with holding_cache():
-                Builder(engine).build_stages(plan)
+            text = Builder(engine).read_text(plan, "/out/METADATA")
         except FailedError as error:
             raise FailedError(f"Cannot read the requirements of {name}. {error}") from None
-        text = engine.read_file(plan.last.tag, "/out/METADATA").decode(errors="replace")
         if cached:
             write_text(cached, text)
         return text

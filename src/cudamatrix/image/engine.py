@@ -2,10 +2,10 @@
 
 import io
 import os
-import tarfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cache, cached_property
 from http import HTTPStatus
 from pathlib import Path
@@ -16,7 +16,6 @@ import requests
 import urllib3
 from docker.errors import APIError, DockerException, NotFound
 from docker.types import DeviceRequest
-from docker.utils import decode_json_header
 
 from cudamatrix.errors import FailedError, HostError
 
@@ -24,8 +23,7 @@ CONTAINER_LABEL = "io.cudamatrix.container"
 # One step of a large image can be silent for this long.
 _TIMEOUT = 4 * 3600
 _CHUNK = 1 << 20
-# The engine reports file modes as Go's os.FileMode, in which this bit marks a folder.
-_FOLDER_MODE = 1 << 31
+_DELETED = 2
 
 Watcher = Callable[[dict[str, Any]], object]
 
@@ -136,11 +134,6 @@ class Engine:
     def uses_containerd_store(self) -> bool:
         return any("containerd.snapshotter" in value for _, value in self.info.get("DriverStatus") or ())
 
-    @property
-    def loads_known_layers_by_name(self) -> bool:
-        """Whether an archive for `load` may omit layers that the engine has, as with Docker's classic image store."""
-        return not self.uses_containerd_store and not self.is_podman
-
     def storage_folder(self) -> Path | None:
         """Where the engine keeps its images, if that is on this machine."""
         folder = Path(self.info.get("DockerRootDir", ""))
@@ -153,9 +146,8 @@ class Engine:
         return None
 
     def images(self) -> list[dict[str, Any]]:
-        """Every image, the builder's intermediate ones included."""
         with _translate_errors("list its images"):
-            return list(self._api.images(all=True))
+            return list(self._api.images())
 
     def tag(self, reference: str, tag: str) -> None:
         with _translate_errors(f"tag {tag}"):
@@ -168,27 +160,9 @@ class Engine:
             return True
         return False
 
-    def build(self, context: Iterator[bytes], tag: str, log: Callable[[str], object], *, no_cache: bool) -> None:
-        """Build a context with the classic builder, which every engine has, and with no network."""
-        with _translate_errors("build"):
-            events = self._api.build(
-                fileobj=context,
-                custom_context=True,
-                tag=tag,
-                nocache=no_cache,
-                network_mode="none",
-                rm=True,
-                forcerm=True,
-                use_config_proxy=False,
-                timeout=_TIMEOUT,
-                decode=True,
-            )
-            for event in _checked_events("build", events):
-                log(event.get("stream", ""))
-
-    def load(self, archive: IO[bytes]) -> None:
+    def load(self, archive: Iterator[bytes]) -> None:
         with _translate_errors("load an image"):
-            list(_checked_events("load an image", self._api.load_image(iter(lambda: archive.read(_CHUNK), b""))))
+            list(_checked_events("load an image", self._api.load_image(archive)))
 
     def save(self, reference: str, sink: IO[bytes]) -> None:
         """Write the image as `docker save` does."""
@@ -197,25 +171,69 @@ class Engine:
 
     def export(self, reference: str) -> Iterator[bytes]:
         """The image's file system as one tar stream."""
-        with self._unstarted_container(reference) as container:
-            yield from self._api.export(container, chunk_size=_CHUNK)
+        container = self.create(reference, ["none"])
+        try:
+            with _translate_errors(f"read {reference}"):
+                yield from self._api.export(container, chunk_size=_CHUNK)
+        finally:
+            self.discard(container)
 
-    def read_file(self, reference: str, path: str) -> bytes:
-        with self._unstarted_container(reference) as container:
-            archive = b"".join(self._api.get_archive(container, path)[0])
-        with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
-            return (tar.extractfile(tar.getmembers()[0]) or io.BytesIO()).read()
+    def create(self, reference: str, command: Sequence[str], environment: Sequence[str] = ()) -> str:
+        """Create a container without a network, for a build step or to read the image's files."""
+        with _translate_errors("create a container"):
+            created = self._api.create_container(
+                reference,
+                list(command[1:]) or None,
+                entrypoint=list(command[:1]),
+                hostname="cudamatrix",
+                # Where NVIDIA's runtime is the default, it would put this host's driver into the step.
+                environment=[*environment, "NVIDIA_VISIBLE_DEVICES=void"],
+                labels={CONTAINER_LABEL: ""},
+                host_config=self._api.create_host_config(network_mode="none"),
+                use_config_proxy=False,
+            )
+            return str(created["Id"])
 
-    def folders_among(self, reference: str, paths: Iterable[str]) -> dict[str, bool]:
-        """For each of the paths that may exist in the image, return whether it is a folder. A symlink is not."""
-        found = {}
-        with self._unstarted_container(reference) as container:
-            for path in paths:
-                response = self._api.head(f"{self._api.base_url}/containers/{container}/archive", params={"path": path})
-                if response.status_code != HTTPStatus.NOT_FOUND:
-                    status = response.headers.get("X-Docker-Container-Path-Stat")
-                    found[path] = bool(status and decode_json_header(status)["mode"] & _FOLDER_MODE)
-        return found
+    def run(self, container: str, log: Callable[[bytes], object]) -> int:
+        """Run a created container to its end, and return its exit status."""
+        with _translate_errors("run a step"):
+            output = self._api.attach(container, stream=True)
+            self._api.start(container)
+            for chunk in output:
+                log(chunk)
+            return int(self._api.wait(container)["StatusCode"])
+
+    def created_at(self, container: str) -> float:
+        """Return the container's creation time by the engine's clock."""
+        with _translate_errors("inspect a container"):
+            return datetime.fromisoformat(self._api.inspect_container(container)["Created"]).timestamp()
+
+    def changes(self, container: str) -> dict[str, bool]:
+        """Return each path that the container has changed, and whether it still exists."""
+        with _translate_errors("list a step's changes"):
+            return {change["Path"]: change["Kind"] != _DELETED for change in self._api.diff(container) or ()}
+
+    @contextmanager
+    def read(self, container: str, path: str) -> Iterator[IO[bytes] | None]:
+        """Open a container's file or folder as a tar stream, or give None if it has no such path."""
+        url = f"{self._api.base_url}/v{self._api.api_version}/containers/{container}"
+        url, query = (f"{url}/export", {}) if path == "/" else (f"{url}/archive", {"path": os.fsencode(path)})
+        options = {"headers": {"Accept-Encoding": "identity"}, "stream": True, "timeout": _TIMEOUT}
+        with _translate_errors(f"read {path}"), self._api.get(url, params=query, **options) as response:
+            if response.status_code not in (HTTPStatus.OK, HTTPStatus.NOT_FOUND):
+                raise _error_for(f"read {path}", response.text)
+            response.raw.auto_close = False
+            yield io.BufferedReader(response.raw, _CHUNK) if response.ok else None
+
+    def existing(self, reference: str, paths: Iterable[str]) -> list[str]:
+        """Return those of the paths that the image has."""
+        container = self.create(reference, ["none"])
+        try:
+            url = f"{self._api.base_url}/v{self._api.api_version}/containers/{container}/archive"
+            with _translate_errors(f"read {reference}"):
+                return [path for path in paths if self._api.head(url, params={"path": path}).ok]
+        finally:
+            self.discard(container)
 
     def remove_stopped_containers(self) -> None:
         """Remove our stopped containers that are over an hour old, which a killed run left behind."""
@@ -231,12 +249,6 @@ class Engine:
         with _translate_errors(f"pull {reference}"):
             events = self._api.pull(reference, platform="linux/amd64", auth_config=login, stream=True, decode=True)
             for event in _checked_events(f"pull {reference}", events):
-                watch(event)
-
-    def push(self, tag: str, login: dict[str, str], watch: Watcher = _ignore) -> None:
-        with _translate_errors(f"push {tag}"):
-            events = self._api.push(*tag.rsplit(":", 1), auth_config=login, stream=True, decode=True)
-            for event in _checked_events(f"push {tag}", events):
                 watch(event)
 
     @contextmanager
@@ -261,7 +273,7 @@ class Engine:
         try:
             yield Container(started, mode, tuple(errors))
         finally:
-            self._discard(started)
+            self.discard(started)
 
     def execute(self, container: str, command: Sequence[str]) -> tuple[int, bytes, bytes]:
         """Run a command in the container, and return its exit status, stdout and stderr."""
@@ -269,16 +281,6 @@ class Engine:
             execution = self._api.exec_create(container, list(command))
             stdout, stderr = self._api.exec_start(execution, demux=True)
             return int(self._api.exec_inspect(execution)["ExitCode"]), stdout or b"", stderr or b""
-
-    @contextmanager
-    def _unstarted_container(self, reference: str) -> Iterator[str]:
-        """Create a container without starting it, to read the image's files."""
-        with _translate_errors(f"read {reference}"):
-            created = self._api.create_container(reference, entrypoint=["none"], labels={CONTAINER_LABEL: ""})["Id"]
-            try:
-                yield created
-            finally:
-                self._discard(created)
 
     def _start(self, reference: str, devices: list[DeviceRequest] | None, lifetime: int) -> str:
         with _translate_errors("start a container"):
@@ -304,10 +306,10 @@ class Engine:
             try:
                 self._api.start(created)
             except APIError:
-                self._discard(created)
+                self.discard(created)
                 raise
             return str(created)
 
-    def _discard(self, container: str) -> None:
+    def discard(self, container: str) -> None:
         with _translate_errors("remove a container"), suppress(APIError):
             self._api.remove_container(container, force=True, v=True)

@@ -1,20 +1,24 @@
 """`base:` with an image from a real registry."""
 
+import os
+import subprocess
 import zipfile
 
 import pytest
 
-from cudamatrix.image.build.context import Contexts
-from cudamatrix.image.build.inputs import FixedFiles
-from cudamatrix.image.build.plan import Plan
-from cudamatrix.image.build.stages import split_stages
 from cudamatrix.lock.fetch import fetch
 from cudamatrix.lock.model import read_lock
 from cudamatrix.lock.sources.download import cached_path
-from cudamatrix.lock.store import LockStore
-from cudamatrix.matrix.load import load_matrix
-from support import ROOT
-from support.registries import PASSWORD, USER, logged_in, registry
+from support import ROOT, require_tool
+from support.images import plans_in
+from support.registries import logged_in, registry
+
+THEIRS = """
+COPY libcudart.so.12 /usr/local/cuda-12.6/lib64/
+RUN echo /usr/local/cuda-12.6/lib64 >/etc/ld.so.conf.d/cuda.conf && rm /etc/issue
+ENV PATH=/theirs:/usr/sbin:/usr/bin
+USER 1000
+"""
 
 
 def another_cuda():
@@ -22,24 +26,20 @@ def another_cuda():
     runtime = lock.find("nvidia-cuda-runtime-cu12")
     fetch(lock, [runtime])
     with zipfile.ZipFile(cached_path(runtime.sha256)) as wheel:
-        library = wheel.read("nvidia/cuda_runtime/lib/libcudart.so.12")
-    folder = "/usr/local/cuda-12.6/lib64"
-    return FixedFiles({f"{folder}/libcudart.so.12": library, "/etc/ld.so.conf.d/cuda.conf": f"{folder}\n".encode()})
+        return wheel.read("nvidia/cuda_runtime/lib/libcudart.so.12")
 
 
 @pytest.mark.slow
 def test_a_base_is_pinned_pulled_and_audited(engine, small, project, tmp_path):
-    matrix = load_matrix(small.folder / "matrix.yaml")
-    debian = Plan.of(matrix, matrix.rows[0], LockStore(matrix).current(matrix.rows[0])).stages[1]
-    theirs = split_stages(
-        f"FROM {debian.tag}\nADD cuda.tar /\nENV PATH=/theirs:/usr/sbin:/usr/bin\nUSER 1000",
-        {"cuda.tar": another_cuda()},
-    )
-    (tmp_path / "registry").mkdir()
-    with registry(tmp_path / "registry") as host, Contexts([theirs]) as contexts:
+    debian, context = plans_in(small.folder)[0].stages[1], tmp_path / "theirs"
+    for folder in (context, tmp_path / "registry"):
+        folder.mkdir()
+    (context / "libcudart.so.12").write_bytes(another_cuda())
+    (context / "Dockerfile").write_text(f"FROM {debian.tag}{THEIRS}")
+    with registry(tmp_path / "registry") as host:
         name, login = f"{host}/their/base:1", logged_in(tmp_path / "docker", host)
-        engine.build(contexts.stream(theirs), name, len, no_cache=False)
-        engine.push(name, {"username": USER, "password": PASSWORD}, lambda *_: None)
+        for command in (["build", "--force-rm", "-t", name, context], ["push", name]):
+            subprocess.run([require_tool("docker"), *command], env=os.environ | login, check=True)
         (pinned,) = engine.inspect(name)["RepoDigests"]
         engine.remove(name)
         project.write(base=name)

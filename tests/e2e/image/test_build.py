@@ -16,14 +16,12 @@ import pytest
 from cudamatrix.errors import HostError
 from cudamatrix.image.build import preflight
 from cudamatrix.image.build.builder import Builder
-from cudamatrix.image.build.link import WALKING_DRIVERS
 from cudamatrix.image.build.plan import Plan
 from cudamatrix.image.build.prune import removable
-from cudamatrix.lock.model import read_lock
+from cudamatrix.image.layers.store import layers_folder
 from cudamatrix.lock.store import LockStore
 from cudamatrix.matrix.load import load_matrix
-from support import cli, cli_process, require_tool, write_matrix
-from support.images import plans_in
+from support import cli, cli_process, write_matrix
 
 
 def stages_built(result):
@@ -68,36 +66,16 @@ def test_reproduce_names_the_layer_and_the_files_that_differ(project):
     assert [(layer["name"], layer["files"]) for layer in compared["layers"]] == [("project", ["/random: content"])]
 
 
-@pytest.fixture
-def plain_docker(engine, made_images, tmp_path):
-    """Build a project's exported context with the docker command, from scratch or by another Dockerfile."""
-
-    def build(built, dockerfile=None):
-        docker, tag, context = require_tool("docker"), f"cudamatrix-tests:{uuid.uuid4().hex}", tmp_path / "context"
-        cli("context", built.id, context, cwd=built.folder, status=0)
-        if dockerfile:
-            (context / "Dockerfile").write_text(dockerfile)
-        # This is BuildKit wherever the docker command has it.
-        command = [docker, "build", "--no-cache", "--force-rm", "--network=none", "-t", tag, context]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
-        made_images.add_build(tag, done.stdout)
-        shutil.rmtree(context)
-        assert done.returncode == 0, done.stdout + done.stderr
-        theirs = engine.inspect(tag)
-        engine.remove(tag)
-        return theirs
-
-    return build
-
-
-def assert_same_image(theirs, ours):
-    assert theirs["RootFS"] == ours["RootFS"]
-    assert sorted(theirs["Config"]["Env"]) == ours["Config"]["Env"]
-
-
 @pytest.mark.slow
-def test_plain_docker_builds_the_context_to_the_same_layers(engine, small, plain_docker):
-    assert_same_image(plain_docker(small), engine.inspect(small.tag))
+def test_another_arch_needs_no_downloads(project, tmp_path):
+    project.write(arch="75")
+    env = {
+        "CUDAMATRIX_CACHE": str(
+            shutil.copytree(layers_folder(), tmp_path / "cache/layers", ignore=shutil.ignore_patterns("*.lock")).parent
+        )
+    }
+    project.cli("build", project.id, env=env, status=0)
+    assert not (tmp_path / "cache/sha256").exists()
 
 
 def test_context_does_not_write_among_other_files(small):
@@ -121,23 +99,21 @@ def test_the_users_steps(project):
     assert stages_built(project.build(**row)) == ["sources", "project"]
 
 
-@pytest.mark.parametrize(("place", "linked"), [("/opt/new/src", True), ("/var", False), ("/var/lock/src", False)])
 @pytest.mark.slow
-def test_edited_sources_give_the_layer_that_plain_docker_does(engine, project, plain_docker, place, linked):
+def test_copies_join_folders_and_never_replace_a_link(project):
     """/var/cache is there already, and /var/lock is a link."""
     (project.folder / "src/cache").mkdir(parents=True)
     (project.folder / "src/link").symlink_to("a.txt")
-    for text in ("one", uuid.uuid4().hex):
-        (project.folder / "src/a.txt").write_text(text)
-        project.build(copy={"./src": place})
-    assert project.run(f"cat {place}/link") == text
-    log = (project.folder / ".cudamatrix" / project.id / "build.log").read_text()
-    assert ("FROM scratch" in log) == (linked and engine.info["Driver"] in WALKING_DRIVERS)
-    (plan,) = plans_in(project.folder)
-    assert plan.last.name == "sources"
-    assert plain_docker(project, plan.last.dockerfile())["RootFS"] == engine.inspect(project.tag)["RootFS"]
-    if linked:  # Once from scratch too, which takes minutes.
-        assert_same_image(plain_docker(project), engine.inspect(project.tag))
+    (project.folder / "src/a.txt").write_text("one")
+    project.build(copy={"./src": "/var", "./src/a.txt": "/usr/local/cuda/include/"})
+    assert project.run(
+        "cd /usr/local/cuda/include; cat /var/link a.txt; ls -d cuda_runtime.h /var/cache/apt"
+    ).split() == [
+        "oneone/var/cache/apt",
+        "cuda_runtime.h",
+    ]
+    project.write(copy={"./src": "/var/lock/src"})
+    assert "Put those files in /run/lock" in project.cli("build", project.id, status=1).err
 
 
 @pytest.mark.slow
@@ -183,17 +159,6 @@ def test_killed_and_then_run_twice_at_once(project):
     assert len({result.json["images"][0]["image_id"] for result in results}) == 1
     assert sorted(map(stages_built, results)) == [[], ["project"]]
     assert project.run("cat /done") == "done\n"
-
-
-@pytest.mark.slow
-def test_packages_from_every_source(engine, project, plain_docker):
-    project.build(pip="six", conda="jq", apt="file", sdist="idna==3.10", imports=["six", "idna"])
-    assert project.run("echo [7] | jq '.[0]'; file -b /etc/passwd") == "7\nASCII text\n"
-    lock = read_lock(project.folder / "images" / project.id / "lock.json")
-    assert [package.name for package in lock.layers["build"]] == ["flit-core"]
-    assert "flit" not in project.run("pip list")
-    project.cli("verify", project.id, status=0)
-    assert_same_image(plain_docker(project), engine.inspect(project.tag))
 
 
 def test_no_engine(tmp_path):
@@ -249,11 +214,19 @@ def test_prune_takes_only_our_unused_images(engine, small, project):
 
 
 def test_prune_takes_only_our_files(tmp_path):
-    names = [f"sha256/{'0' * 64}", f"sha256/{'0' * 64}.part", "cudamatrix-resolvers/uv/x", "sha256/notes", "uv/theirs"]
+    names = [
+        f"sha256/{'0' * 64}",
+        f"sha256/{'0' * 64}.part",
+        "cudamatrix-resolvers/uv/x",
+        f"layers/{'0' * 64}.tar",
+        "sha256/notes",
+        "layers/mine.tar",
+        "uv/theirs",
+    ]
     for name in names:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text("1234")
     env = {"CUDAMATRIX_CACHE": str(tmp_path), "DOCKER_HOST": f"unix://{tmp_path}/none"}
     for options in (["--dry-run"], []):
-        assert json.loads(cli("prune", "--json", *options, env=env, status=0).out)["bytes"] == 12
-    assert [name for name in names if (tmp_path / name).exists()] == names[3:]
+        assert json.loads(cli("prune", "--json", *options, env=env, status=0).out)["bytes"] == 16
+    assert [name for name in names if (tmp_path / name).exists()] == names[4:]

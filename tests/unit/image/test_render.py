@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cudamatrix.errors import InputError
+from cudamatrix.image.build.cached import settings_of
 from cudamatrix.image.build.plan import Plan
-from cudamatrix.image.build.stages import split_stages
+from cudamatrix.image.dockerfile.stages import split_stages
 from cudamatrix.image.render import assignments, environment
 from cudamatrix.lock.store import LockStore
 from cudamatrix.matrix.load import load_matrix
@@ -81,9 +82,10 @@ def test_every_input_is_in_the_digest():
 @given(st.text(st.characters(exclude_categories=["Cc", "Cs", "Zl", "Zp"])), st.text(min_size=1))
 def test_users_text_stays_text(value, command):
     stage = split_stages(f"FROM scratch\nRUN a\nENV {assignments({'A': value, 'B': value})}\n", {})
-    assert (stage.instructions, stage.variables) == (("RUN a",), {"A": value, "B": value})
+    assert [step.instruction.line for step in stage.steps] == ["RUN a"]
+    assert settings_of(stage, {}).environment.items() >= {("A", value), ("B", value)}
     (instruction,) = plan_of("cu112-sm86", run=(command,)).last.instructions
-    assert instruction.startswith('RUN ["cudamatrix-run", "')
+    assert instruction.line.startswith('RUN ["cudamatrix-run", "')
 
 
 @given(
@@ -96,7 +98,7 @@ def test_any_dockerfile_gives_stages_or_an_input_error(lines):
         stage = split_stages("\n".join(lines), {"x": b""})
     except InputError:
         return
-    assert stage.dockerfile().startswith("FROM ")
+    assert stage.origin in ("a", "b")
 
 
 def test_a_users_template_extends_ours(tmp_path):

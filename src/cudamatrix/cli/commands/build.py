@@ -55,7 +55,7 @@ def command(
             expected.record(connect(), plan, built)
         if expected.record_state(plan) == "stale":
             note(expected.stale_warning(plan))
-        recorded = compare_with_record(connect(), plan, built)
+        recorded = compare_with_record(plan, built)
         if recorded.status == "failed":
             layers = ", ".join(dict.fromkeys(layer.name for layer in recorded.layers))
             note(f"{row.id}: warning: {recorded.detail}. These layers differ: {layers or 'none'}.")

@@ -15,16 +15,16 @@ from cudamatrix.image.engine import connect
 @click.option("--dry-run", is_flag=True, help="Only say what would be removed.")
 @json_option
 def command(everything: bool, dry_run: bool, as_json: bool) -> None:
-    """Remove the downloads, and the build stages that no finished image uses."""
-    pruned = Pruned()
+    """Remove the downloads, and the layers and build stages that no finished image uses."""
+    pruned, kept = Pruned(), set[str]()
     with holding_cache(exclusive=not dry_run):
         try:
             engine = connect()
         except HostError as error:
-            note(f"Only the downloads are pruned. {error}")
+            note(f"Only the cache is pruned. {error}")
         else:
-            prune_images(engine, pruned, finished_too=everything, dry_run=dry_run)
-        prune_files(pruned, dry_run=dry_run)
+            kept = prune_images(engine, pruned, finished_too=everything, dry_run=dry_run)
+        prune_files(pruned, kept, dry_run=dry_run)
     verb = "Would remove" if dry_run else "Removed"
-    summary = f"{verb} {len(pruned.images)} images and stages, and {size(pruned.bytes)} of downloads."
+    summary = f"{verb} {len(pruned.images)} images and stages, and {size(pruned.bytes)} of downloads and layers."
     show(as_json, asdict(pruned) | {"dry_run": dry_run}, "\n".join([*pruned.images, summary]))

@@ -1,13 +1,12 @@
 """Which files differ between the layers of two images."""
 
 import hashlib
+import io
 import tarfile
-import tempfile
-from collections.abc import Collection
-from typing import IO
+from collections.abc import Collection, Iterator
+from typing import Any
 
-from cudamatrix.files import cache_folder
-from cudamatrix.image.build.config import save_layers
+from cudamatrix.image.build.saved import saved
 from cudamatrix.image.engine import Engine
 
 # For each path in a layer, the properties that the layer's digest depends on.
@@ -30,9 +29,9 @@ def compare_listings(before: Listing, after: Listing) -> list[str]:
     return lines
 
 
-def list_layer(stream: IO[bytes]) -> Listing:
+def list_layer(chunks: Iterator[bytes]) -> Listing:
     listing: Listing = {}
-    with tarfile.open(fileobj=stream, mode="r|*", bufsize=1 << 16) as layer:
+    with tarfile.open(fileobj=io.BufferedReader(_Chunks(chunks)), mode="r|", bufsize=1 << 16) as layer:
         for member in layer:
             digest = hashlib.sha256()
             if member.isfile() and (content := layer.extractfile(member)):
@@ -53,8 +52,19 @@ def list_layer(stream: IO[bytes]) -> Listing:
 
 
 def _listings(engine: Engine, reference: str, layers: Collection[int]) -> dict[int, Listing]:
-    with tempfile.TemporaryFile(dir=cache_folder()) as saved:
-        paths = save_layers(engine, reference, saved)
-        saved.seek(0)
-        with tarfile.open(fileobj=saved) as tar:
-            return {i: list_layer(stream) for i in layers if i < len(paths) and (stream := tar.extractfile(paths[i]))}
+    with saved(engine, reference) as image:
+        return {index: list_layer(layer.plain()) for index, layer in enumerate(image.layers) if index in layers}
+
+
+class _Chunks(io.RawIOBase):
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks, self._left = chunks, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._left = self._left or memoryview(next(self._chunks, b""))
+        count = min(len(buffer), len(self._left))
+        buffer[:count], self._left = self._left[:count], self._left[count:]
+        return count

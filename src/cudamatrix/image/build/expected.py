@@ -1,9 +1,9 @@
-"""Read and write expected.json, which records beside the lock the image ids that a set of inputs must give."""
+"""Read and write expected.json, which records beside the lock the image id that a set of inputs must give."""
 
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from cudamatrix.errors import InputError
 from cudamatrix.files import write_text
@@ -16,30 +16,22 @@ RECORD_FILE = "expected.json"
 
 
 class RecordedImage(BaseModel):
-    engine: str
+    engine: str = "any"
     image_id: str
     layers: list[str]
 
 
 class Expected(BaseModel):
-    """The file expected.json. `contents` is valid on every engine, and each of `images` on one kind of engine."""
+    """The file expected.json. `images` has one entry. Records from before we wrote layers have one for each engine."""
 
     version: Literal[1] = 1
     inputs: str
     contents: str
-    images: list[RecordedImage]
+    images: list[RecordedImage] = Field(min_length=1)
 
     @property
     def image_ids(self) -> list[str]:
         return [image.image_id for image in self.images]
-
-    def made_by(self, engine: Engine) -> RecordedImage | None:
-        return next((image for image in self.images if image.engine == engine_kind(engine)), None)
-
-
-def engine_kind(engine: Engine) -> str:
-    """Return the engine's version and storage driver, which decide how it writes layers: "docker 20.10 overlay2"."""
-    return f"{'.'.join(engine.name.split('.')[:2])} {engine.info.get('Driver')}"
 
 
 def expected_path(plan: Plan) -> Path:
@@ -59,7 +51,7 @@ def record_state(plan: Plan) -> Literal["current", "stale", "none"]:
 
 def stale_warning(plan: Plan) -> str:
     return (
-        f"warning: {expected_path(plan)} is stale: the lock, a template, the probe or a copied file has changed "
+        f"warning: {expected_path(plan)} is stale: the lock, a template, a copied file or cudamatrix has changed "
         f"since it was recorded. Run `cudamatrix build {plan.row.id} --record`."
     )
 
@@ -77,15 +69,9 @@ def write_expected(plan: Plan, expected: Expected) -> None:
     write_text(expected_path(plan), expected.model_dump_json(indent=2) + "\n")
 
 
-def is_as_recorded(engine: Engine, expected: Expected, reference: str, image_id: str) -> bool:
-    """Whether the image has a recorded id, or else the recorded contents: other engines give other ids."""
-    return image_id in expected.image_ids or contents_digest(engine, reference) == expected.contents
-
-
 def record(engine: Engine, plan: Plan, built: Built) -> None:
-    """Record the built image in expected.json. Ids from other engines are kept if their contents are the same."""
-    old, contents = read_expected(plan), contents_digest(engine, built.reference)
-    ours = RecordedImage(engine=engine_kind(engine), image_id=built.image_id, layers=[*built.layers])
-    others = [image for image in old.images if image.engine != ours.engine] if old and old.contents == contents else []
-    images = sorted([*others, ours], key=lambda image: image.engine)
-    write_expected(plan, Expected(inputs=plan.inputs, contents=contents, images=images))
+    old = read_expected(plan)
+    if old is None or old.image_ids != [built.image_id]:
+        image = RecordedImage(image_id=built.image_id, layers=[*built.layers])
+        contents = contents_digest(engine, built.reference)
+        write_expected(plan, Expected(inputs=plan.inputs, contents=contents, images=[image]))

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from cudamatrix.files import PACKAGE
 from cudamatrix.image.install import EPOCH, PREFIX
-from cudamatrix.image.install.archive import LayerArchive, Sink
+from cudamatrix.image.install.archive import Archive, LayerArchive, Sink
 from cudamatrix.image.install.copies import CopyLayer
 from cudamatrix.image.install.layers import ModulesLayer, PackageLayer
 from cudamatrix.image.source_builds import SourceBuilds
@@ -36,7 +36,7 @@ class Content(Protocol):
     @property
     def mtime(self) -> int: ...
 
-    def write(self, archive: LayerArchive) -> None: ...
+    def write(self, archive: Archive) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class FixedFiles:
     def digest(self) -> str:
         return sha256(repr(sorted(self.files.items())).encode()).hexdigest()
 
-    def write(self, archive: LayerArchive) -> None:
+    def write(self, archive: Archive) -> None:
         for path, data in sorted(self.files.items()):
             archive.add_bytes(path, data, executable=data.startswith(b"#!"))
 

@@ -1,5 +1,6 @@
 """The log of one image's build, and the part of it that explains a failure."""
 
+import codecs
 import re
 from collections import deque
 from threading import Lock
@@ -18,11 +19,6 @@ _ADVICE = {
 }
 
 
-def without_run_wrapper(engine_error: str) -> str:
-    """Remove our wrapper script from the command that the engine quotes, so that users see the one they wrote."""
-    return re.sub(r"cudamatrix-run \d+ ", "", engine_error)
-
-
 class BuildLog:
     """The file build.log. Concurrent stages share it, and a heading marks each change of stage."""
 
@@ -32,12 +28,14 @@ class BuildLog:
 
     def write(self, stage: str, text: str) -> None:
         with self._lock:
+            if self._file.closed:  # A step of a build that has already failed.
+                return
             self._file.write(text if stage == self._last else f"==== {stage}\n{text}")
             self._last = stage
 
 
 class StageLog:
-    """One stage's log. For an error message, it keeps the current step's last lines and its first error lines.
+    """One step's log. For an error message, it keeps the last lines and its first error lines.
 
     The first errors are kept because a build tool's own traceback tends to push them out of the last lines.
     """
@@ -45,11 +43,15 @@ class StageLog:
     def __init__(self, log: BuildLog, stage: str) -> None:
         self.path = log.path
         self._log, self._stage, self._unfinished = log, stage, ""
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._errors: list[str] = []
         self._tail: deque[str] = deque(maxlen=12)
 
-    def write(self, text: str) -> None:
-        if text := _COLOUR.sub("", text):
+    def start(self, instruction: str) -> None:
+        self._log.write(self._stage, f"{instruction}\n")
+
+    def write(self, output: bytes) -> None:
+        if text := _COLOUR.sub("", self._decoder.decode(output)):
             self._log.write(self._stage, text)
             *lines, rest = (self._unfinished + text).split("\n")
             self._unfinished = rest[:_WIDTH]
@@ -71,10 +73,7 @@ class StageLog:
         return [Finding("cpu-only-build", "error", f"{found[1]}.", found[2], found[3])] if found else []
 
     def _keep(self, line: str) -> None:
-        if re.match(r"Step \d+/\d+ :", line):
-            self._errors.clear()
-            self._tail.clear()
-        elif line and not line.startswith((" ---> ", "Removing intermediate")):
+        if line:
             if len(self._errors) < 8 and _ERROR_LINE.search(line):
                 self._errors.append(line)
             self._tail.append(line)

@@ -7,7 +7,7 @@ from hashlib import sha256
 from cudamatrix.errors import InputError
 from cudamatrix.image import service
 from cudamatrix.image.build.inputs import Input, inputs_of
-from cudamatrix.image.build.stages import Stage, split_stages
+from cudamatrix.image.dockerfile.stages import Stage, split_stages
 from cudamatrix.image.render import render_stages, with_settings
 from cudamatrix.image.source_builds import SourceBuilds
 from cudamatrix.lock.model import Lock
@@ -52,13 +52,13 @@ class Plan:
     @property
     def inputs(self) -> str:
         """The digest of the locked files, the Dockerfile, the probe, the installer's version and the copied files."""
-        inputs = [self.last.key, self.last.variables, self._description()]
+        inputs = [self.last.key, self._description()]
         inputs += filter(None, [service.settings(self.row)])
         return "sha256:" + sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
 
     @property
     def labels(self) -> dict[str, str]:
-        return self._description() | {INPUTS_LABEL: self.inputs, LAYERS_LABEL: ",".join(self.last.layer_names)}
+        return self._description() | {INPUTS_LABEL: self.inputs}
 
     @property
     def stages(self) -> list[Stage]:

@@ -1,15 +1,17 @@
 """Check the engine's platform and the free disk space before anything is downloaded."""
 
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from cudamatrix.console import size
 from cudamatrix.errors import HostError
 from cudamatrix.files import cache_folder
 from cudamatrix.findings import Finding
-from cudamatrix.image.build.plan import packages_of
-from cudamatrix.image.build.stages import Stage
+from cudamatrix.image.build.cached import packages_of_step
+from cudamatrix.image.dockerfile.stages import Step
 from cudamatrix.image.engine import Engine
+from cudamatrix.image.install.layers import PackageLayer
 from cudamatrix.lock.fetch import missing
 
 # CUDA's and torch's archives unpack to between 1.6 and 2.2 times their size.
@@ -27,18 +29,18 @@ def require_amd64(engine: Engine) -> None:
         raise HostError(finding.to_text(), [finding])
 
 
-def require_space(engine: Engine, stages: list[Stage]) -> None:
-    layers = [UNPACKED * stage.packed_size for stage in stages]
-    downloads = sum(package.size or 0 for package in missing(packages_of(stages)))
+def require_space(engine: Engine, steps: Sequence[Step]) -> None:
+    whole = [[file for file in step.files.values() if type(file) is PackageLayer] for step in steps]
+    layers = [UNPACKED * sum(p.size or 0 for file in files for p in file.packages) for files in whole] or [0]
+    downloads = sum(package.size or 0 for package in missing(p for step in steps for p in packages_of_step(step)))
     cache_folder().mkdir(parents=True, exist_ok=True)
-    # Our archives wait on the cache's disk. The engine holds a layer up to three times while it takes it in.
-    needs = {cache_folder(): downloads + sum(layers)}
+    # Only wheels are read in place. The rest is unpacked on the cache's disk, and may end there as a step's layer.
+    others = (package for step in steps for package in packages_of_step(step) if package.kind != "wheel")
+    needs = {cache_folder(): downloads + 2 * UNPACKED * sum(package.size or 0 for package in others)}
     if storage := engine.storage_folder():
-        same_disk = storage.stat().st_dev == cache_folder().stat().st_dev
-        if same_disk:
-            needs[cache_folder()] += 2 * max(layers)
-        else:
-            needs[storage] = sum(layers) + 2 * max(layers)
+        # The engine holds all that we send twice while it takes it in, and the containerd store for good.
+        folder = cache_folder() if storage.stat().st_dev == cache_folder().stat().st_dev else storage
+        needs[folder] = needs.get(folder, 0) + (2 * sum(layers) + max(layers) * engine.uses_containerd_store)
     for folder, need in needs.items():
         _require_free(folder, need + _RESERVE)
 

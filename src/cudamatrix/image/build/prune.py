@@ -2,14 +2,16 @@
 
 import re
 import shutil
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from cudamatrix.files import cache_folder, resolver_cache
 from cudamatrix.image.build.plan import INPUTS_LABEL
-from cudamatrix.image.build.stages import STAGE_REPOSITORY
+from cudamatrix.image.dockerfile.stages import STAGE_REPOSITORY
 from cudamatrix.image.engine import Engine
+from cudamatrix.image.layers import store
 
 _OUR_FILE = re.compile(r"[0-9a-f]{64}(\.part|\.lock)?")
 
@@ -21,13 +23,15 @@ class Pruned:
     bytes: int = 0
 
 
-def prune_files(pruned: Pruned, *, dry_run: bool) -> None:
+def prune_files(pruned: Pruned, kept: Collection[str], *, dry_run: bool) -> None:
+    """Remove the downloads, and the layers but for those with the `kept` digests."""
     ours = [
         path
         for name in ("sha256", "stages")
         for path in cache_folder().glob(f"{name}/*")
         if _OUR_FILE.fullmatch(path.name)
     ]
+    ours += store.files_except(kept)
     files = [path for path in [*ours, *resolver_cache().rglob("*")] if path.is_file() and not path.is_symlink()]
     pruned.files, pruned.bytes = len(files), sum(path.stat().st_size for path in files)
     if not dry_run:
@@ -36,8 +40,8 @@ def prune_files(pruned: Pruned, *, dry_run: bool) -> None:
         shutil.rmtree(resolver_cache(), ignore_errors=True)
 
 
-def prune_images(engine: Engine, pruned: Pruned, *, finished_too: bool, dry_run: bool) -> None:
-    """Remove unused stages and leftovers, and with `finished_too` the finished images as well.
+def prune_images(engine: Engine, pruned: Pruned, *, finished_too: bool, dry_run: bool) -> set[str]:
+    """Remove unused stages, and with `finished_too` the finished images. Return the layers of those that stay.
 
     Stages that are part of a kept image stay: they take no extra space, and speed up builds of similar images.
     """
@@ -46,10 +50,12 @@ def prune_images(engine: Engine, pruned: Pruned, *, finished_too: bool, dry_run:
     for reference in removable(engine, finished_too=finished_too):
         if dry_run or engine.remove(reference):
             pruned.images.append(reference)
+    ours = (tag for image in engine.images() for tag in _tags(image, f"(cudamatrix|{STAGE_REPOSITORY})"))
+    return {layer for tag in ours if tag not in pruned.images for layer in _layers(engine, tag)}
 
 
 def removable(engine: Engine, *, finished_too: bool) -> list[str]:
-    """Return the tags that prune may remove, and the ids of untagged images left by killed or failed builds."""
+    """Return the tags that prune may remove."""
     images = {image["Id"]: image for image in engine.images()}
     finished = [
         tag
@@ -64,15 +70,7 @@ def removable(engine: Engine, *, finished_too: bool) -> list[str]:
     stages = [
         tag for image in images.values() for tag in _tags(image, STAGE_REPOSITORY) if _layers(engine, tag) not in in_use
     ]
-
-    def grew_from_a_stage(image: dict[str, Any]) -> bool:
-        parent = images.get(image.get("ParentId"))
-        return parent is not None and (bool(_tags(parent, STAGE_REPOSITORY)) or grew_from_a_stage(parent))
-
-    parents = {image.get("ParentId") for image in images.values()}
-    unnamed = [image for image in images.values() if not set(image.get("RepoTags") or ()) - {"<none>:<none>"}]
-    leftovers = [image["Id"] for image in unnamed if image["Id"] not in parents and grew_from_a_stage(image)]
-    return [*leftovers, *(finished if finished_too else []), *stages]
+    return [*(finished if finished_too else []), *stages]
 
 
 def _tags(image: dict[str, Any], repository: str) -> list[str]:

@@ -7,12 +7,11 @@ from secrets import token_hex
 from typing import Literal
 
 from cudamatrix.image.build.builder import Builder, Built, find_built
-from cudamatrix.image.build.config import layer_names
 from cudamatrix.image.build.contents import contents_digest
 from cudamatrix.image.build.differences import differing_files
-from cudamatrix.image.build.expected import engine_kind, read_expected
+from cudamatrix.image.build.expected import read_expected
 from cudamatrix.image.build.plan import Plan
-from cudamatrix.image.build.stages import STAGE_REPOSITORY
+from cudamatrix.image.dockerfile.stages import STAGE_REPOSITORY
 from cudamatrix.image.engine import Engine
 
 
@@ -44,28 +43,26 @@ def reproduce(engine: Engine, plan: Plan) -> tuple[Built, list[Comparison]]:
     tag = f"{STAGE_REPOSITORY}:rebuilt-{token_hex(8)}"
     try:
         rebuilt = Builder(engine, no_cache=True).build(plan, tag)
-        return rebuilt, [_compare_with_image(engine, plan, first, rebuilt), *_against_the_record(engine, plan, rebuilt)]
+        return rebuilt, [_compare_with_image(engine, first, rebuilt), *_against_the_record(engine, plan, rebuilt)]
     finally:
         engine.remove(tag)
 
 
-def compare_with_record(engine: Engine, plan: Plan, built: Built) -> Comparison:
+def compare_with_record(plan: Plan, built: Built) -> Comparison:
     expected = read_expected(plan)
     if expected is None:
         return Comparison("same-as-recorded", "not-run", "no id is recorded for these inputs")
     if built.image_id in expected.image_ids:
         return Comparison("same-as-recorded", "passed", built.image_id)
-    recorded = expected.made_by(engine)
-    if recorded is None:
-        return Comparison("same-as-recorded", "not-run", f"no id is recorded for {engine_kind(engine)}")
-    names = _differing_layers(plan, recorded.layers, built.layers)
+    recorded = expected.images[0]
+    names = _differing_layers(built, recorded.layers)
     detail = f"{built.image_id} is not the recorded {recorded.image_id}"
     return Comparison("same-as-recorded", "failed", detail, [LayerDifference(i, name, []) for i, name in names.items()])
 
 
 def _against_the_record(engine: Engine, plan: Plan, built: Built) -> list[Comparison]:
-    by_id, expected = compare_with_record(engine, plan, built), read_expected(plan)
-    if expected is None or by_id.status != "not-run":
+    by_id, expected = compare_with_record(plan, built), read_expected(plan)
+    if expected is None or by_id.status != "failed":
         return [by_id]
     found = contents_digest(engine, built.reference)
     if found == expected.contents:
@@ -73,15 +70,15 @@ def _against_the_record(engine: Engine, plan: Plan, built: Built) -> list[Compar
     return [by_id, Comparison("same-contents", "failed", f"{found} is not the recorded {expected.contents}")]
 
 
-def _compare_with_image(engine: Engine, plan: Plan, first: Built, rebuilt: Built) -> Comparison:
+def _compare_with_image(engine: Engine, first: Built, rebuilt: Built) -> Comparison:
     if first.image_id == rebuilt.image_id:
         return Comparison("same-as-built", "passed", first.image_id)
-    names = _differing_layers(plan, first.layers, rebuilt.layers)
+    names = _differing_layers(rebuilt, first.layers)
     files = differing_files(engine, first.reference, rebuilt.reference, names) if names else {}
     detail = f"{rebuilt.image_id} is not {first.image_id}" + ("" if names else "; only their configs differ")
     return Comparison("same-as-built", "failed", detail, [LayerDifference(i, n, files[i]) for i, n in names.items()])
 
 
-def _differing_layers(plan: Plan, first: Sequence[str], second: Sequence[str]) -> dict[int, str]:
-    names = layer_names(plan.labels, max(len(first), len(second)))
-    return {index: names[index] for index, (a, b) in enumerate(zip_longest(first, second)) if a != b}
+def _differing_layers(built: Built, others: Sequence[str]) -> dict[int, str]:
+    layers = enumerate(zip_longest(built.layer_names, built.layers, others))
+    return {index: name or "absent" for index, (name, ours, theirs) in layers if ours != theirs}

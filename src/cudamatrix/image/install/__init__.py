@@ -12,7 +12,7 @@ INSTALLER_VERSION = 1
 # 2000-01-01. Zip files, and so wheels built in the image, cannot go below 1980.
 EPOCH = 946684800
 
-# Files get a fixed mtime, which differs from layer to layer: some storage drivers leave a file out of a layer if it
+# Files get a fixed mtime, which differs from layer to layer: plain `docker build` may leave a file out of a layer if it
 # has the size and mtime of the file that it replaces. The row's commands count on from `run`.
 MTIMES = {name: EPOCH + number for number, name in enumerate(all_layers())}
 

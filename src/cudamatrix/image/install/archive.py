@@ -1,8 +1,11 @@
-"""A tar archive whose bytes depend only on what is added to it."""
+"""Archives whose content depends only on what is added to them."""
 
 import io
 import posixpath
 import tarfile
+import zipfile
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import IO, Protocol
 
 from cudamatrix.errors import FailedError
@@ -25,35 +28,45 @@ def safe_path(name: str) -> str:
     return path
 
 
-class LayerArchive:
-    """Writes a layer's tar archive. Paths are absolute; all files are root's, world-readable, with one mtime."""
+class Archive(ABC):
+    """What the installer adds files to. Paths are absolute; all files are root's, world-readable, with one mtime.
 
-    def __init__(self, sink: Sink, mtime: int = EPOCH) -> None:
-        self._sink, self._mtime = sink, mtime
+    `package` is the one that is being installed.
+    """
+
+    def __init__(self, mtime: int) -> None:
+        self.package: str | None = None
+        self._mtime = mtime
         self._folders = {"", "."}
         self._links: set[str] = set()
 
+    @abstractmethod
+    def _write(self, info: tarfile.TarInfo, chunks: Iterator[bytes]) -> None: ...
+
     def add_file(self, path: str, stream: IO[bytes], size: int, *, executable: bool = False) -> None:
-        self._header(path, tarfile.REGTYPE, 0o755 if executable else 0o644, size=size)
-        left = size
-        while left:
-            chunk = stream.read(min(left, _CHUNK))
-            if not chunk:
-                raise FailedError(f"The content of {path} ended early. Was it changed during the build?")
-            self._sink.write(chunk)
-            left -= len(chunk)
-        self._sink.write(bytes(-size % tarfile.BLOCKSIZE))
+        def chunks(left: int) -> Iterator[bytes]:
+            while left:
+                if not (chunk := stream.read(min(left, _CHUNK))):
+                    raise FailedError(f"The content of {path} ended early. Was it changed during the build?")
+                left -= len(chunk)
+                yield chunk
+
+        self._write(self._member(path, tarfile.REGTYPE, 0o755 if executable else 0o644, size=size), chunks(size))
+
+    def add_zip_member(self, path: str, wheel: zipfile.ZipFile, member: zipfile.ZipInfo, *, executable: bool) -> None:
+        with wheel.open(member) as stream:
+            self.add_file(path, stream, member.file_size, executable=executable)
 
     def add_bytes(self, path: str, data: bytes, *, executable: bool = False) -> None:
         self.add_file(path, io.BytesIO(data), len(data), executable=executable)
 
     def add_link(self, path: str, target: str) -> None:
-        self._header(path, tarfile.SYMTYPE, 0o777, target=target)
+        self._write(self._member(path, tarfile.SYMTYPE, 0o777, target=target), iter(()))
 
     def add_folder(self, path: str) -> None:
         name = safe_path(path.lstrip("/"))
         if name not in self._folders:
-            self._header(name, tarfile.DIRTYPE, _FOLDER_MODES.get(name, 0o755))
+            self._write(self._member(name, tarfile.DIRTYPE, _FOLDER_MODES.get(name, 0o755)), iter(()))
             self._folders.add(name)
 
     def add_member(self, path: str, tar: tarfile.TarFile, member: tarfile.TarInfo) -> None:
@@ -65,10 +78,7 @@ class LayerArchive:
         elif member.isfile() and (stream := tar.extractfile(member)):
             self.add_file(path, stream, member.size, executable=bool(member.mode & 0o111))
 
-    def close(self) -> None:
-        self._sink.write(bytes(2 * tarfile.BLOCKSIZE))
-
-    def _header(self, path: str, kind: bytes, mode: int, size: int = 0, target: str = "") -> None:
+    def _member(self, path: str, kind: bytes, mode: int, size: int = 0, target: str = "") -> tarfile.TarInfo:
         name = safe_path(path.lstrip("/"))
         if kind == tarfile.DIRTYPE and name in self._links:
             raise FailedError(f"An archive writes through the link /{name}, which could lead outside its folder.")
@@ -77,4 +87,21 @@ class LayerArchive:
             self._links.add(name)
         info = tarfile.TarInfo(name)
         info.type, info.mode, info.size, info.linkname, info.mtime = kind, mode, size, target, self._mtime
+        return info
+
+
+class LayerArchive(Archive):
+    """Writes a tar archive in the order in which things are added, for a build context."""
+
+    def __init__(self, sink: Sink, mtime: int = EPOCH) -> None:
+        super().__init__(mtime)
+        self._sink = sink
+
+    def close(self) -> None:
+        self._sink.write(bytes(2 * tarfile.BLOCKSIZE))
+
+    def _write(self, info: tarfile.TarInfo, chunks: Iterator[bytes]) -> None:
         self._sink.write(info.tobuf(tarfile.GNU_FORMAT, "utf-8", "surrogateescape"))
+        for chunk in chunks:
+            self._sink.write(chunk)
+        self._sink.write(bytes(-info.size % tarfile.BLOCKSIZE))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from cudamatrix.image.install import PREFIX
-from cudamatrix.image.install.archive import LayerArchive
+from cudamatrix.image.install.archive import Archive
 from cudamatrix.image.install.cuda_home import CudaHome
 from cudamatrix.image.install.unpack import conda_members
 from cudamatrix.image.install.wheel import launcher, site_packages
@@ -15,7 +15,7 @@ from cudamatrix.image.install.wheel import launcher, site_packages
 _LEFT_OUT = re.compile(r"(.*/)?__pycache__/.*|(share/python_)?compiler_compat/.*|(share/)?man/.*|share/(doc|info)/.*")
 
 
-def install_conda(file: Path, name: str, python: str, archive: LayerArchive, cuda_home: CudaHome) -> None:
+def install_conda(file: Path, name: str, python: str, archive: Archive, cuda_home: CudaHome) -> None:
     info = _read_info(file)
     install_licences(file, name, archive)
     placeholders = {
@@ -42,7 +42,7 @@ def install_conda(file: Path, name: str, python: str, archive: LayerArchive, cud
         archive.add_bytes(*launcher(script.strip(), target), executable=True)
 
 
-def install_licences(file: Path, name: str, archive: LayerArchive) -> None:
+def install_licences(file: Path, name: str, archive: Archive) -> None:
     """Copy the package's licences into the image. conda does not install them, but redistribution requires them."""
     for member_name, tar, member in conda_members(file, info=True):
         if member_name.startswith("info/licenses/") and member.isfile():

@@ -15,7 +15,7 @@ from docker.utils.build import exclude_paths
 
 from cudamatrix.errors import FailedError, InputError
 from cudamatrix.image.install import CUDA_HOME, MTIMES
-from cudamatrix.image.install.archive import LayerArchive
+from cudamatrix.image.install.archive import Archive, LayerArchive
 from cudamatrix.image.install.debian import merged_usr
 from cudamatrix.logins import without_secrets
 
@@ -50,12 +50,12 @@ class CopyLayer:
         self._write(LayerArchive(SimpleNamespace(write=digest.update), self.mtime))
         return digest.hexdigest()
 
-    def write(self, archive: LayerArchive) -> None:
+    def write(self, archive: Archive) -> None:
         self._write(archive)
         if replace(self).digest != self.digest:
             raise FailedError("Files under `copy:` changed during the build. Build again.")
 
-    def _write(self, archive: LayerArchive) -> None:
+    def _write(self, archive: Archive) -> None:
         folders = {path.rstrip("/") for source, path in self.copy.items() if (self.folder / source).is_dir()}
         folders |= {str(parent) for path in self.copy.values() for parent in PurePosixPath(path).parents}
         for source, destination in self.copy.items():
@@ -109,7 +109,7 @@ def _without_logins(data: bytes) -> bytes:
     return without_secrets(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 
 
-def _add(file: Path, path: str, archive: LayerArchive, *, has_logins: bool) -> None:
+def _add(file: Path, path: str, archive: Archive, *, has_logins: bool) -> None:
     status = file.lstat()
     if stat.S_ISLNK(status.st_mode):
         archive.add_link(path, os.readlink(file))

@@ -3,7 +3,7 @@
 import re
 
 from cudamatrix.image.install import CUDA_HOME
-from cudamatrix.image.install.archive import LayerArchive
+from cudamatrix.image.install.archive import Archive
 
 _IN_WHEEL = re.compile(r"nvidia/\w+/(bin|include|lib|nvvm)/(?!(?:.*/)?__init__\.py$)(.+)")
 # torch wheels that bundle CUDA put a hash into some names: libnvrtc-08c4863f.so.10.2.
@@ -40,6 +40,6 @@ class CudaHome:
             self._links[f"lib64/{match[1]}.so{match[2]}"] = path
             self._links.setdefault(f"lib64/{match[1]}.so", path)
 
-    def write(self, archive: LayerArchive) -> None:
+    def write(self, archive: Archive) -> None:
         for name, target in sorted(self._links.items()):
             archive.add_link(f"{CUDA_HOME}/{name}", target)

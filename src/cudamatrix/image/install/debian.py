@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from cudamatrix.image.install.archive import LayerArchive
+from cudamatrix.image.install.archive import Archive
 from cudamatrix.image.install.unpack import deb_members
 
 MERGED = ("bin", "lib", "lib64", "sbin")
@@ -15,13 +15,13 @@ def merged_usr(path: str) -> str:
     return f"/usr{path}" if path.split("/")[1] in MERGED else path
 
 
-def start_seed(archive: LayerArchive) -> None:
+def start_seed(archive: Archive) -> None:
     for name in MERGED:
         archive.add_folder(f"/usr/{name}")
         archive.add_link(f"/{name}", f"usr/{name}")
 
 
-def add_to_seed(file: Path, archive: LayerArchive) -> None:
+def add_to_seed(file: Path, archive: Archive) -> None:
     for name, tar, member in deb_members(file):
         if _NOT_NEEDED.fullmatch(name):
             continue

@@ -8,7 +8,7 @@ from hashlib import sha256
 
 from cudamatrix.errors import FailedError
 from cudamatrix.image.install import CUDA_HOME, INSTALLER_VERSION, MTIMES, debian, nvcc
-from cudamatrix.image.install.archive import LayerArchive
+from cudamatrix.image.install.archive import Archive
 from cudamatrix.image.install.conda import install_conda
 from cudamatrix.image.install.cuda_home import CudaHome
 from cudamatrix.image.install.wheel import install_modules, install_wheel
@@ -52,15 +52,17 @@ class PackageLayer:
         inputs = [INSTALLER_VERSION, self.KIND, self.name, self.mtime, self.python, self.cuda_in_torch, self.gcc, files]
         return sha256(json.dumps(inputs).encode()).hexdigest()
 
-    def write(self, archive: LayerArchive) -> None:
+    def write(self, archive: Archive) -> None:
         cuda_home = CudaHome(from_torch=self.cuda_in_torch)
         if self.name == "base":
             debian.start_seed(archive)
         for package in self.packages:
+            archive.package = package.name
             try:
                 self._install(package, archive, cuda_home)
             except (FailedError, tarfile.TarError, zipfile.BadZipFile) as error:
                 raise FailedError(f"Cannot install {package.filename}: {error}") from None
+        archive.package = "~"  # What belongs to no package sorts last.
         cuda_home.write(archive)
         if self.name == "python":
             for folder in ("bin", "include", "lib64"):
@@ -70,7 +72,7 @@ class PackageLayer:
         if self.name == "nvcc":
             nvcc.finish_compiler(self.packages, self.gcc, archive)
 
-    def _install(self, package: Package, archive: LayerArchive, cuda_home: CudaHome) -> None:
+    def _install(self, package: Package, archive: Archive, cuda_home: CudaHome) -> None:
         file = cached_path(package.sha256)
         if self.name == "nvcc" and package.kind != "wheel":
             nvcc.install_compiler_files(file, package, archive)
@@ -91,5 +93,5 @@ class ModulesLayer(PackageLayer):
 
     KIND = "modules"
 
-    def _install(self, package: Package, archive: LayerArchive, cuda_home: CudaHome) -> None:
+    def _install(self, package: Package, archive: Archive, cuda_home: CudaHome) -> None:
         install_modules(cached_path(package.sha256), str(self.python), archive)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cudamatrix.image.install import CUDA_HOME
-from cudamatrix.image.install.archive import LayerArchive
+from cudamatrix.image.install.archive import Archive
 from cudamatrix.image.install.conda import install_licences
 from cudamatrix.image.install.unpack import conda_members, deb_members
 from cudamatrix.lock.sources.package import Package
@@ -21,7 +21,7 @@ LIBRARIES =+ $(_SPACE_) "-L$(TOP)/lib64/stubs" "-L$(TOP)/lib64"
 """
 
 
-def install_compiler_files(file: Path, package: Package, archive: LayerArchive) -> None:
+def install_compiler_files(file: Path, package: Package, archive: Archive) -> None:
     from_debian = package.kind == "deb"
     rules = nvcc_facts().debian.files if from_debian else nvcc_facts().conda.files
     if not from_debian:
@@ -35,7 +35,7 @@ def install_compiler_files(file: Path, package: Package, archive: LayerArchive) 
                 break
 
 
-def finish_compiler(packages: Sequence[Package], gcc: str | None, archive: LayerArchive) -> None:
+def finish_compiler(packages: Sequence[Package], gcc: str | None, archive: Archive) -> None:
     """Add nvcc.profile and links such as gcc and c++. `gcc` is the version in Debian's names, as in gcc-11."""
     kinds = {package.kind for package in packages}
     if kinds & {"deb", "conda"}:

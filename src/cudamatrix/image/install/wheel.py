@@ -10,7 +10,7 @@ from pathlib import Path
 
 from cudamatrix.errors import FailedError
 from cudamatrix.image.install import PREFIX
-from cudamatrix.image.install.archive import LayerArchive, safe_path
+from cudamatrix.image.install.archive import Archive, safe_path
 from cudamatrix.image.install.cuda_home import CudaHome
 
 SHEBANG = f"#!{PREFIX}/bin/python"
@@ -29,7 +29,7 @@ def launcher(name: str, entry_point: str) -> tuple[str, bytes]:
     return f"{PREFIX}/bin/{name}", f"{SHEBANG}\n{body}    sys.exit({match[2]}{match[3]}())\n".encode()
 
 
-def install_wheel(file: Path, python: str, archive: LayerArchive, cuda_home: CudaHome) -> None:
+def install_wheel(file: Path, python: str, archive: Archive, cuda_home: CudaHome) -> None:
     site = site_packages(python)
     with zipfile.ZipFile(file) as wheel:
         members = sorted((info for info in wheel.infolist() if not info.is_dir()), key=lambda info: info.filename)
@@ -46,14 +46,13 @@ def install_wheel(file: Path, python: str, archive: LayerArchive, cuda_home: Cud
                 continue
             path, is_script = _destination(name, site, python, metadata.partition("-")[0])
             installed[path] = hashes.get(member.filename, ["", ""])
-            with wheel.open(member) as stream:
-                if is_script and stream.readline(200).startswith(b"#!python"):
-                    archive.add_bytes(path, f"{SHEBANG}\n".encode() + stream.read(), executable=True)
-                    installed[path] = ["", ""]
-                else:
-                    stream.seek(0)
-                    executable = is_script or bool(member.external_attr >> 16 & 0o111)
-                    archive.add_file(path, stream, member.file_size, executable=executable)
+            if is_script and _starts_with_python(wheel, member):
+                text = wheel.read(member).partition(b"\n")[2]
+                archive.add_bytes(path, f"{SHEBANG}\n".encode() + text, executable=True)
+                installed[path] = ["", ""]
+            else:
+                executable = is_script or bool(member.external_attr >> 16 & 0o111)
+                archive.add_zip_member(path, wheel, member, executable=executable)
             cuda_home.note_wheel_file(path.removeprefix(f"{site}/"), path)
 
         generated = dict(launcher(*entry) for entry in _scripts(wheel, metadata))
@@ -66,14 +65,18 @@ def install_wheel(file: Path, python: str, archive: LayerArchive, cuda_home: Cud
     archive.add_bytes(f"{site}/{record}", rows.getvalue().encode())
 
 
-def install_modules(file: Path, python: str, archive: LayerArchive) -> None:
+def install_modules(file: Path, python: str, archive: Archive) -> None:
     """Install only the wheel's .py files."""
     with zipfile.ZipFile(file) as wheel:
         for member in wheel.infolist():
             path, _ = _destination(safe_path(member.filename), site_packages(python), python, "")
             if path.endswith(".py") and path.startswith(site_packages(python)):
-                with wheel.open(member) as stream:
-                    archive.add_file(path, stream, member.file_size)
+                archive.add_zip_member(path, wheel, member, executable=False)
+
+
+def _starts_with_python(wheel: zipfile.ZipFile, member: zipfile.ZipInfo) -> bool:
+    with wheel.open(member) as stream:
+        return stream.read(8) == b"#!python"
 
 
 def _destination(name: str, site: str, python: str, project: str) -> tuple[str, bool]:

@@ -11,8 +11,20 @@ if nvcc --help 2>/dev/null | grep -q -e --frandom-seed; then
 fi
 mkdir "$HOME"
 start=$(date -d '-1 second' +@%s)
+changes=${CUDAMATRIX_CHANGES:-}
+unset CUDAMATRIX_CHANGES
+if [ "${changes:-/dev/null}" != /dev/null ]; then
+    # The kernel dates files by a clock that ticks every few milliseconds.
+    touch "$changes.start"
+    sleep 0.02
+fi
 sh -ec "$2"
 rm -rf "$HOME" /var/cache/ldconfig/aux-cache
+if [ -n "$changes" ]; then
+    # cudamatrix writes this layer and its dates itself. It gets every path, with C before those that changed.
+    [ "$changes" = /dev/null ] || find / -xdev \( -cnewer "$changes.start" -printf 'C%p\0' -o -printf ' %p\0' \) >"$changes"
+    exit
+fi
 # The engine makes its own files in these folders as the step starts. How long before must not show in the layer.
 touch -c /etc /run
 find / -xdev \( -path /dev -o -path /proc -o -path /sys -o -path /etc/hostname -o -path /etc/hosts \

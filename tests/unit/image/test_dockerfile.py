@@ -1,0 +1,81 @@
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cudamatrix.errors import InputError
+from cudamatrix.image.build.cached import settings_of
+from cudamatrix.image.dockerfile.stages import split_stages
+
+
+def config(text):
+    return settings_of(split_stages(text, {}), {}).config
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("RUN <<EOF\necho a\nEOF", "heredoc"),
+        ("RUN cat <<-'END' >/a\nb\nEND", "heredoc"),
+        ("RUN --mount=type=cache,target=/a true", "--mount"),
+        ("RUN --network=host true", "--network=host"),
+        ("ONBUILD RUN true", "ONBUILD"),
+        ("FROM --platform=linux/arm64 a", "linux/amd64"),
+        ("COPY --from=3 /a /b", "no stage 3"),
+        ("COPY --parents --from=a /a /b", "--parents"),
+        ("ADD https://example.org/a /a", "no build has"),
+        ('ENV A="b', "not closed"),
+        ("ENV A=${B%c}", "${B%c}"),
+    ],
+)
+def test_what_is_not_read_is_refused_by_name(line, words):
+    with pytest.raises(InputError, match=re.escape(words)):
+        split_stages(f"FROM scratch\n{line}\n", {})
+
+
+def test_a_shift_is_no_heredoc():
+    assert split_stages('FROM scratch\nRUN echo $((1<<2)) "<<a"', {}).steps
+
+
+def test_stages_are_found_by_number_by_name_in_any_case_and_through_an_arg():
+    last = split_stages("ARG P=one\nfrom scratch as One\nFROM ${P}\nFROM ONE\nCOPY --from=1 /a /b", {})
+    assert (last.parent.name, last.steps[0].source.parent) == ("one", last.parent)
+
+
+def test_an_arg_counts_only_in_a_stage_that_declares_it():
+    text = "ARG A=1\nARG B=2\nFROM scratch\nARG A\nENV X=$A$B \\\n# comment\n Y=${B:-'a b'}\nENV X=${X}0 Z=$X"
+    assert {"X=10", "Y=a b", "Z=1"} < set(config(text)["Env"])
+
+
+def test_an_entrypoint_clears_an_inherited_command():
+    assert config('FROM scratch AS a\nCMD ["b"]\nFROM a\nENTRYPOINT c')["Cmd"] is None
+    assert config('FROM scratch\nCMD ["b"]\nENTRYPOINT c')["Cmd"] == ["b"]
+
+
+KEYWORDS = [
+    "ADD",
+    "ARG",
+    "CMD",
+    "COPY",
+    "ENV",
+    "EXPOSE",
+    "FROM",
+    "HEALTHCHECK",
+    "LABEL",
+    "RUN",
+    "SHELL",
+    "USER",
+    "VOLUME",
+    "WORKDIR",
+]
+PIECES = [*" =\"'\\${}:-+[],a1/.\n", "--from=", "--retries=", "--interval=", "CMD", "[]", "é", "²"]
+
+
+@given(st.lists(st.tuples(st.sampled_from(KEYWORDS), st.lists(st.sampled_from(PIECES)).map("".join)), max_size=3))
+def test_any_text_gives_stages_or_an_input_error(lines):
+    try:
+        stage = split_stages("FROM scratch\n" + "\n".join(map(" ".join, lines)), {"a": b""})
+    except InputError:
+        return
+    assert all(step.key for step in stage.steps)
