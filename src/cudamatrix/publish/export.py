@@ -1,53 +1,95 @@
-"""Write a built image to a file, for hosts that have no Docker."""
+"""Write a built image as a .sif, an archive or an OCI layout, for hosts that have no Docker."""
 
 import os
 import shutil
 import subprocess
 import tempfile
+from hashlib import sha256
 from pathlib import Path
+from typing import Any, Literal
 
 from cudamatrix.console import note, size
 from cudamatrix.errors import FailedError, HostError, InputError
 from cudamatrix.files import replacing
-from cudamatrix.image.build.builder import Built
-from cudamatrix.image.engine import Engine
+from cudamatrix.image.build.cached import Image
+from cudamatrix.image.layers import oci
+from cudamatrix.image.layers.store import Layer
 
-# Disk space as a multiple of the image's size: the archive, Apptainer's copy, the unpacked tree and the SIF.
-_SIF_SPACE = 3.5
+Format = Literal["sif", "archive", "layout"]
+_FORMATS: dict[str, Format] = {".sif": "sif", ".tar": "archive", ".oci": "layout", "": "layout"}
+# Disk space as a multiple of the image's size. For a .sif: the archive, Apptainer's copy, the unpacked tree and itself.
+_SPACE = {"sif": 3.5, "archive": 1.05, "layout": 0.7}
+
+
+def format_of(path: Path) -> Format:
+    kind = _FORMATS.get(path.suffix.lower())
+    if kind is None or (os.path.lexists(path) and path.is_dir() != (kind == "layout")):
+        raise InputError(
+            f"{path} must be a file that ends in .sif, for Apptainer, or .tar, for an image archive; "
+            "or a folder without a suffix, for an OCI layout."
+        )
+    return kind
 
 
 def check_target(path: Path, *, force: bool) -> None:
-    if path.suffix.lower() not in (".sif", ".tar") or path.is_dir():
-        raise InputError(f"{path} must be a file that ends in .sif, for Apptainer, or .tar, for an image archive.")
-    if os.path.lexists(path) and not force:
-        raise InputError(f"{path} exists. Add --force to replace it.")
-    if is_sif(path):
+    if format_of(path) == "sif":
         _apptainer()
+    names = {entry.name for entry in path.iterdir()} if path.is_dir() else None
+    if names and not {"oci-layout"} <= names <= {"oci-layout", "blobs", "index.json", "manifest.json"}:
+        raise InputError(f"{path} holds other files. Name a new or empty folder.")
+    if os.path.lexists(path) and names != set() and not force:
+        raise InputError(f"{path} exists. Add --force to replace it.")
 
 
-def is_sif(path: Path) -> bool:
-    return path.suffix.lower() == ".sif"
-
-
-def export(engine: Engine, built: Built, path: Path) -> None:
+def export(image: Image, tag: str, path: Path) -> int:
+    """Write the image in the format that the path's suffix names. Return the number of bytes."""
+    kind, unpacked = format_of(path), sum(layer.size for layer in image.layers)
+    path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    need, free = built.size * (_SIF_SPACE if is_sif(path) else 1.05), shutil.disk_usage(path.parent).free
+    need, free = unpacked * _SPACE[kind], shutil.disk_usage(path.parent).free
     if free < need:
         raise HostError(f"The export needs about {size(need)} beside {path}, and {size(free)} is free.")
-    note(f"{built.id}: saving {size(built.size)}")
-    if is_sif(path):
-        _build_sif(engine, built, path)
-    else:
-        with replacing(path) as archive:
-            engine.save(built.tag, archive)
+    note(f"{tag}: saving {size(unpacked)}")
+    {"sif": _build_sif, "archive": _write_archive, "layout": _write_layout}[kind](image, tag, path)
+    return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
 
 
-def _build_sif(engine: Engine, built: Built, path: Path) -> None:
+def _write_archive(image: Image, tag: str, path: Path) -> None:
+    with replacing(path) as archive:
+        archive.write(oci.opening_members())
+        for layer in {layer.digest: layer for layer in image.layers}.values():
+            archive.writelines(oci.layer_member(layer))
+        archive.write(oci.closing_members(image.config, image.layers, tag))
+
+
+def _write_layout(image: Image, tag: str, path: Path) -> None:
+    with tempfile.TemporaryDirectory(prefix=".cudamatrix-", dir=path.parent) as scratch:
+        layout = Path(scratch, "new")
+        (layout / "blobs/sha256").mkdir(parents=True)
+        blobs = [_write_blob(layer, layout) for layer in image.layers]
+        for name, data in oci.layout_files(image.config, blobs, tag).items():
+            (layout / name).write_bytes(data)
+        if path.exists():
+            path.replace(Path(scratch, "old"))
+        layout.replace(path)
+
+
+def _write_blob(layer: Layer, layout: Path) -> dict[str, Any]:
+    digest, count = sha256(), 0
+    with (layout / "blob").open("wb") as file:
+        for chunk in layer.gzipped(check=True):
+            digest.update(chunk)
+            count += file.write(chunk)
+    name = f"sha256:{digest.hexdigest()}"
+    (layout / "blob").replace(layout / oci.blob_path(name))
+    return {"mediaType": oci.GZIP_LAYER, "digest": name, "size": count}
+
+
+def _build_sif(image: Image, tag: str, path: Path) -> None:
     # Beside the result, because /tmp is often small, and Apptainer's cache would keep a copy of every layer.
-    with tempfile.TemporaryDirectory(prefix=".cudamatrix-", dir=path.parent.absolute()) as scratch:
-        with Path(scratch, "image.tar").open("wb") as archive:
-            engine.save(built.reference, archive)
-        note(f"{built.id}: converting to SIF")
+    with tempfile.TemporaryDirectory(prefix=".cudamatrix-", dir=path.parent) as scratch:
+        _write_archive(image, tag, Path(scratch, "image.tar"))
+        note(f"{tag}: converting to SIF")
         program = _apptainer()
         variables = {f"{Path(program).name.upper()}_TMPDIR": scratch}
         # Relative names, since Apptainer takes a colon in the path for the start of a tag.
@@ -62,9 +104,7 @@ def _build_sif(engine: Engine, built: Built, path: Path) -> None:
         )
         if done.returncode:
             output = "\n".join(f"  | {line}" for line in done.stderr.splitlines()[-8:])
-            raise FailedError(
-                f"Apptainer could not convert {built.id}.\n{output}\nExport a .tar to convert it elsewhere."
-            )
+            raise FailedError(f"Apptainer could not convert {tag}.\n{output}\nExport a .tar to convert it elsewhere.")
         Path(scratch, "image.sif").replace(path)
 
 

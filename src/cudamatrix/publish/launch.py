@@ -130,7 +130,7 @@ def _mount_point(row: Row, engine: Engine | None) -> str:
     own = [PurePosixPath(path) for path in (*row.copy.values(), row.workdir) if path]
     taken = {str(folder) for path in own for folder in (path, *path.parents)}
     if engine and (row.run or row.base or PurePosixPath("/") in own):
-        taken |= set(engine.folders_among(row.tag, _MOUNT_POINTS))
+        taken |= set(engine.existing(row.tag, _MOUNT_POINTS))
     return next((point for point in _MOUNT_POINTS if point not in taken), _MOUNT_POINTS[-1])
 
 

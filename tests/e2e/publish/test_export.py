@@ -1,6 +1,7 @@
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import tarfile
 from dataclasses import replace
@@ -9,12 +10,11 @@ from hashlib import sha256
 import pytest
 
 from cudamatrix.errors import FailedError, HostError
-from cudamatrix.image.build.builder import require_built
-from cudamatrix.image.build.plan import Plan
-from cudamatrix.lock.store import LockStore
-from cudamatrix.matrix.load import load_matrix
+from cudamatrix.image.build.cached import Image, cached_image
+from cudamatrix.image.build.config import config_of
 from cudamatrix.publish.export import export
 from support import cli, require_tool, write_matrix
+from support.images import plans_in
 
 
 def run(*command, **options):
@@ -22,19 +22,18 @@ def run(*command, **options):
 
 
 @pytest.fixture(scope="module")
-def base(engine, small):
+def base(small):
     """The small image's first layer alone, because compressing all of it takes a minute."""
-    matrix = load_matrix(small.folder / "matrix.yaml")
-    plan = Plan.of(matrix, matrix.rows[0], LockStore(matrix).current(matrix.rows[0]))
-    (tag,) = (stage.tag for stage in plan.stages if stage.name == "base")
-    return replace(require_built(engine, plan), tag=tag, reference=tag, size=engine.inspect(tag)["Size"])
+    image = cached_image(plans_in(small.folder)[0])
+    settings = json.loads(image.config)["config"]
+    return Image(config_of(settings, [image.layers[0].digest]), image.layers[:1])
 
 
 @pytest.fixture(scope="module")
-def base_sif(engine, base, tmp_path_factory):
+def base_sif(base, tmp_path_factory):
     require_tool("apptainer")
     path = tmp_path_factory.mktemp("sif") / "a:b c" / "base.sif"
-    export(engine, base, path)
+    export(base, "cudamatrix:base", path)
     return path
 
 
@@ -80,14 +79,35 @@ def test_an_archive_holds_the_image_and_needs_no_apptainer(small, tmp_path):
     assert shlex.split(exported["commands"][0]) == ["apptainer", "build", f"{small.id}.sif", f"docker-archive:{path}"]
 
 
-def test_a_failed_conversion_keeps_the_old_file(engine, base, tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_a_layout_is_written_without_an_engine_and_skopeo_reads_it(small, tmp_path):
+    layout, no_engine = tmp_path / "layout", {"DOCKER_HOST": f"unix://{tmp_path}/none"}
+    cli("export", small.id, layout, cwd=small.folder, env=no_engine, status=0)
+    assert "--force" in cli("export", small.id, layout, cwd=small.folder, status=2).err
+    assert "other files" in cli("export", small.id, tmp_path, "--force", cwd=small.folder, status=2).err
+    # On the way, skopeo unpacks each blob, and names the result by its digest.
+    copied = run(
+        require_tool("skopeo"),
+        "--insecure-policy",
+        "copy",
+        "--dest-decompress",
+        f"oci:{layout}",
+        f"dir:{tmp_path}/plain",
+    )
+    assert copied.returncode == 0, copied.stderr
+    config = json.loads((tmp_path / "plain" / small.image_id.removeprefix("sha256:")).read_text())
+    assert all((tmp_path / "plain" / name.removeprefix("sha256:")).exists() for name in config["rootfs"]["diff_ids"])
+    shutil.rmtree(tmp_path)
+
+
+def test_a_failed_conversion_keeps_the_old_file(base, tmp_path, monkeypatch):
     program, path = tmp_path / "apptainer", tmp_path / "old.sif"
     program.write_text("#!/bin/sh\necho half > image.sif\necho 'FATAL: out of inodes' >&2\nexit 255\n")
     program.chmod(0o755)
     path.write_text("old")
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(FailedError, match="out of inodes"):
-        export(engine, base, path)
+        export(base, "cudamatrix:base", path)
     assert (path.read_text(), set(tmp_path.iterdir())) == ("old", {program, path})
 
 
@@ -97,6 +117,6 @@ def test_refusals_come_before_any_work(tmp_path):
     assert "export a .tar" in cli("export", "cu117-sm61", cwd=tmp_path, env={"PATH": str(tmp_path)}, status=3).err
 
 
-def test_a_disk_that_is_too_small(engine, base, tmp_path):
+def test_a_disk_that_is_too_small(base, tmp_path):
     with pytest.raises(HostError, match="is free"):
-        export(engine, replace(base, size=1 << 60), tmp_path / "huge.tar")
+        export(replace(base, layers=[replace(base.layers[0], size=1 << 60)]), "cudamatrix:base", tmp_path / "huge.tar")

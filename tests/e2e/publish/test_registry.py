@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 
-from cudamatrix.image.build.contents import contents_digest
 from cudamatrix.image.build.expected import Expected, RecordedImage, write_expected
 from cudamatrix.image.build.plan import Plan
 from cudamatrix.lock.store import LockStore
@@ -67,7 +66,7 @@ class Site:
 
     def record(self, image_id=None, contents="sha256:other"):
         plan, image_id = self.plan(), image_id or self.image_ids[ID]
-        image = RecordedImage(engine="docker", image_id=image_id, layers=[])
+        image = RecordedImage(image_id=image_id, layers=[])
         write_expected(plan, Expected(inputs=plan.inputs, contents=contents, images=[image]))
 
     def result(self, name, image=ID):
@@ -224,7 +223,6 @@ def test_a_push_that_is_cut_moves_no_tag_and_can_be_repeated(site, engine):
             state["now"], request.close_connection = "cut", True
             assert request.rfile.read(1000)
         elif state["now"] == "cut":
-            # After a lost connection alone, the engine would go on trying for 50 seconds.
             request.close_connection = True
             request.reply(404, b"<html>no such service</html>", {"Connection": "close"})
         else:
@@ -286,14 +284,30 @@ def test_a_tag_that_was_moved_to_another_image(site, engine, change, words):
     assert "the expected image id" in site.run("pull", ID, "--tag", immutable).out
 
 
-def test_an_image_from_an_unrecorded_kind_of_engine_is_judged_by_its_contents(site, engine):
-    site.record("sha256:" + "0" * 64, contents_digest(engine, f"cudamatrix:{ID}"))
-    site.run("push", ID)
-    assert "the expected files and settings" in site.run("pull", ID).out
-    assert "kind of engine is not recorded" in site.run("pull", ID, "--runtime", "podman", status=1).err
-    forge(site, ID, lambda config: config.update(Cmd=["/bin/false"]))
-    assert "nor the recorded contents" in site.run("pull", ID, status=1).err
-    assert engine.inspect(f"cudamatrix:{ID}")["Config"]["Cmd"] == ["/bin/bash"]
+def test_without_an_engine_known_layers_are_mounted_and_only_the_new_one_is_sent(site):
+    requests, no_engine = [], {"DOCKER_HOST": f"unix://{site.folder}/none"}
+
+    def record(request):
+        requests.append((request.command, "mount=" in request.path))
+        request.forward()
+
+    with gateway(site.host, record) as host:
+        login = logged_in(site.folder / "docker", host) | no_engine
+        for name, sent in ((ID, None), (OTHER, 1)):
+            requests.clear()
+            cli("push", name, "--registry", f"{host}/team/first", cwd=site.folder, env=login, status=0)
+            assert sent in (None, requests.count(("PATCH", False)))
+        requests.clear()
+        cli("push", OTHER, "--registry", f"{host}/team/second", cwd=site.folder, env=login, status=0)
+    layers = ask(f"{site.host}/team/second", f"manifests/{OTHER}").json()["layers"]
+    assert (requests.count(("POST", True)), requests.count(("PATCH", False))) == (len(layers), 0)
+
+
+def test_an_image_that_the_cache_lacks_is_pushed_out_of_the_engine(site, engine):
+    env = logged_in(site.folder / "docker", site.host) | {"CUDAMATRIX_CACHE": str(site.folder / "cache")}
+    result = cli("push", ID, "--registry", f"{site.host}/team/third", "--json", cwd=site.folder, env=env, status=0)
+    assert "out of the engine" in result.err
+    assert result.json["images"][0]["image_id"] == site.image_ids[ID]
 
 
 def test_a_tag_that_moves_during_the_pull_changes_nothing(site, engine):

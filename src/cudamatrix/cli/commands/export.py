@@ -5,12 +5,11 @@ import click
 
 from cudamatrix.cli.common import json_option, matrix_option, one, show
 from cudamatrix.console import size
-from cudamatrix.image.build.builder import require_built
+from cudamatrix.image.build.finished import Finished, engine_if_any
 from cudamatrix.image.build.plan import Plan
-from cudamatrix.image.engine import connect
 from cudamatrix.lock.store import LockStore
 from cudamatrix.matrix.load import load_matrix
-from cudamatrix.publish.export import check_target, export, is_sif
+from cudamatrix.publish.export import check_target, export, format_of
 from cudamatrix.publish.run_lines import apptainer_line
 
 
@@ -21,17 +20,22 @@ from cudamatrix.publish.run_lines import apptainer_line
 @matrix_option
 @json_option
 def command(image_id: str, file: Path | None, force: bool, matrix_path: Path | None, as_json: bool) -> None:
-    """Write a built image as a .sif for Apptainer (default: ID.sif), or as a .tar that any runtime reads."""
+    """Write a built image to FILE (default: ID.sif).
+
+    A .sif is for Apptainer, a .tar is an archive that any runtime reads, and a name without a suffix is a folder with
+    an OCI layout.
+    """
     matrix = load_matrix(matrix_path)
     row = one(matrix, image_id)
     file = file or Path(f"{row.id}.sif")
     check_target(file, force=force)
-    engine = connect()
-    built = require_built(engine, Plan.of(matrix, row, LockStore(matrix).current(row)))
-    export(engine, built, file)
+    built, kind = Finished.of(engine_if_any(), Plan.of(matrix, row, LockStore(matrix).current(row))), format_of(file)
+    with built.open() as image:
+        written = export(image, row.tag, file)
 
-    sif = str(file.absolute()) if is_sif(file) else f"{row.id}.sif"
-    convert = [] if is_sif(file) else [shlex.join(["apptainer", "build", sif, f"docker-archive:{file}"])]
-    commands, written = [*convert, apptainer_line(sif)], file.stat().st_size
+    sif = str(file.absolute()) if kind == "sif" else f"{row.id}.sif"
+    source = f"oci:{file}" if kind == "layout" else f"docker-archive:{file}"
+    convert = [] if kind == "sif" else [shlex.join(["apptainer", "build", sif, source])]
+    commands = [*convert, apptainer_line(sif)]
     data = {"id": row.id, "image_id": built.image_id, "file": str(file), "size": written, "commands": commands}
     show(as_json, data, "\n".join([f"Wrote {file}, {size(written)}. To run it:", *commands]))

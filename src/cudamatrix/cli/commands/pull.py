@@ -29,9 +29,6 @@ _MATCHES: dict[Match, str] = {
     "other-inputs": "It came from other inputs than your lock and templates, so its image id was not checked.",
     "no-lock": "The row has no current lock, so neither its inputs nor its image id were checked.",
 }
-_BY_CONTENTS = (
-    "It has the expected files and settings. Another kind of engine built it, so its id is not a recorded one."
-)
 
 
 @click.command("pull")
@@ -78,7 +75,7 @@ def command(
     def pull_one(row: Row) -> dict[str, Any]:
         lock = LockStore(matrix).stored(row)
         plan = Plan.of(matrix, row, lock) if lock and lock.request == Request.of(row) else None
-        found = find(client, row, plan, tag, can_read=engine is not None)
+        found = find(client, row, plan, tag)
         reports = reports_of(client, found.remote)
         if engine:
             download(engine, client, row, found)
@@ -129,7 +126,7 @@ def _save(client: RegistryClient, found: Found, reports: list[Report], folder: P
 def _text(row: Row, found: Found, reports: list[Report], run_line: str) -> str:
     labels = found.remote.labels
     holds = labels.get("org.opencontainers.image.description", "")
-    facts = [f"Image id: {found.remote.image_id}", _BY_CONTENTS if found.unproved else _MATCHES[found.match]]
+    facts = [f"Image id: {found.remote.image_id}", _MATCHES[found.match]]
     facts.append(f"{holds}; driver floor {labels.get('io.cudamatrix.driver') or 'unknown'}.")
     for report in reports:
         where = f"on {report.gpu.get('name')}" if report.gpu else "without a GPU"

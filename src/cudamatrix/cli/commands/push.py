@@ -5,8 +5,8 @@ import click
 
 from cudamatrix.cli.common import all_option, chosen, for_each, ids_argument, json_option, matrix_option, show
 from cudamatrix.console import table
+from cudamatrix.image.build.finished import engine_if_any
 from cudamatrix.image.build.plan import Plan
-from cudamatrix.image.engine import connect
 from cudamatrix.lock.store import LockStore
 from cudamatrix.matrix.load import load_matrix
 from cudamatrix.matrix.model import Row
@@ -31,8 +31,9 @@ def command(
     images, locks = chosen(matrix, ids, everything), LockStore(matrix)
     repository = Repository.of(matrix, registry)
     login = stored_login(repository.host)
-    engine = connect()
-    client = RegistryClient(Connection(repository, login, insecure=is_insecure(repository, engine.info), write=True))
+    engine = engine_if_any()
+    insecure = is_insecure(repository, engine.info if engine else {})
+    client = RegistryClient(Connection(repository, login, insecure=insecure, write=True))
 
     def push_one(row: Row) -> dict[str, Any]:
         return push(engine, client, Plan.of(matrix, row, locks.current(row))).model_dump(exclude={"version"})

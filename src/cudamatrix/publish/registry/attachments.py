@@ -4,7 +4,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from cudamatrix.errors import FailedError
-from cudamatrix.publish.registry.client import INDEX, MANIFEST, Descriptor, Manifest, RegistryClient
+from cudamatrix.image.layers.oci import INDEX, MANIFEST
+from cudamatrix.publish.registry.client import Descriptor, Manifest, RegistryClient
 from cudamatrix.publish.registry.connection import DeniedError
 
 _CREATED = "org.opencontainers.image.created"

@@ -1,6 +1,7 @@
-"""Read and write a registry's manifests and small blobs, checking their digests. The engine transfers the layers."""
+"""Read and write a registry's manifests and small blobs, checking their digests."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Any, TypeVar
@@ -9,10 +10,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic.alias_generators import to_camel
 
 from cudamatrix.errors import FailedError
-from cudamatrix.publish.registry.connection import Connection
+from cudamatrix.image.layers.oci import INDEX, MANIFEST
+from cudamatrix.publish.registry.connection import Connection, DeniedError, Response
 
-MANIFEST = "application/vnd.oci.image.manifest.v1+json"
-INDEX = "application/vnd.oci.image.index.v1+json"
 _DOCKER = "application/vnd.docker.distribution.manifest"
 _ACCEPT = {"Accept": f"{MANIFEST}, {INDEX}, {_DOCKER}.v2+json, {_DOCKER}.list.v2+json"}
 
@@ -89,6 +89,19 @@ def digest_of(data: bytes) -> str:
     return "sha256:" + sha256(data).hexdigest()
 
 
+def upload_url(connection: Connection, response: Response) -> str:
+    location = response.headers.get("Location", "")
+    if not re.fullmatch(r"(https?://[\w.:-]+)?/[!-~]*", location):
+        raise FailedError(f"{connection.repository.host} gave no URL to upload to.")
+    return location
+
+
+def finish_upload(connection: Connection, url: str, digest: str, data: bytes = b"") -> None:
+    headers = {"Content-Type": "application/octet-stream"}
+    url = f"{url}{'&' if '?' in url else '?'}digest={digest}"
+    connection.request("PUT", url, headers=headers, data=data, patient=True)
+
+
 class RegistryClient:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
@@ -132,17 +145,19 @@ class RegistryClient:
         response = self.connection.request("PUT", f"manifests/{reference}", headers=headers, data=data)
         return "OCI-Subject" in response.headers
 
-    def put_blob(self, data: bytes) -> None:
-        digest = digest_of(data)
+    def has_blob(self, digest: str, mount_from: str | None = None) -> bool:
+        """Whether the repository has the blob, if need be after linking it from another repository of the registry."""
         if self.connection.request("HEAD", f"blobs/{digest}").status != 404:
-            return
-        location = self.connection.request("POST", "blobs/uploads/").headers.get("Location", "")
-        if not re.fullmatch(r"(https?://[\w.:-]+)?/[!-~]*", location):
-            raise FailedError(f"{self.repository.host} gave no URL to upload to.")
-        headers = {"Content-Type": "application/octet-stream"}
-        self.connection.request(
-            "PUT", f"{location}{'&' if '?' in location else '?'}digest={digest}", headers=headers, data=data
-        )
+            return True
+        if mount_from:
+            with suppress(DeniedError, FailedError):
+                return self.connection.request("POST", f"blobs/uploads/?mount={digest}&from={mount_from}").status == 201
+        return False
+
+    def put_blob(self, data: bytes) -> None:
+        if not self.has_blob(digest_of(data)):
+            url = upload_url(self.connection, self.connection.request("POST", "blobs/uploads/"))
+            finish_upload(self.connection, url, digest_of(data), data)
 
     def parse(self, model: type[_Model], data: bytes, what: str) -> _Model:
         try:

@@ -2,8 +2,7 @@
 
 import re
 import ssl
-import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,6 +11,7 @@ from urllib.parse import urljoin
 from urllib.request import parse_http_list
 
 import requests
+import urllib3
 from pydantic import BaseModel, ValidationError
 from requests.adapters import HTTPAdapter, Retry
 from urllib3.exceptions import InsecureRequestWarning
@@ -22,6 +22,8 @@ from cudamatrix.publish.registry.repository import DOCKER_HUB, Repository
 
 MAX_BYTES = 16 << 20
 _TIMEOUT = (10, 60)
+# The first also holds while sending. A registry may take minutes to store a large blob.
+_UPLOAD_TIMEOUT = (60, 900)
 _RETRY = Retry(
     total=3,
     connect=1,
@@ -79,11 +81,13 @@ class Connection:
         self.repository = repository
         self.login = login
         self._insecure = insecure
-        self._scope = f"repository:{repository.path}:pull{',push' if write else ''}"
+        self._scopes = [f"repository:{repository.path}:pull{',push' if write else ''}"]
         self._authorization = ""
         self._secrets = login.secrets
         self._session = requests.Session()
         self._session.trust_env = not repository.is_loopback  # Docker uses no proxy for loopback.
+        if insecure:
+            urllib3.disable_warnings(InsecureRequestWarning)
         for scheme in ("http://", "https://"):
             self._session.mount(scheme, _Adapter(None if insecure else tls_context(repository.host)))
 
@@ -98,8 +102,19 @@ class Connection:
                 return f"http://{host}"
         return origin
 
+    def also_read(self, paths: Iterable[str]) -> None:
+        """Have the next token cover these other repositories, so that their blobs can be mounted."""
+        if more := sorted({f"repository:{path}:pull" for path in paths} - {*self._scopes}):
+            self._scopes, self._authorization = [*self._scopes, *more], ""
+
     def request(
-        self, method: str, path: str, *, headers: Mapping[str, str] | None = None, data: bytes | None = None
+        self,
+        method: str,
+        path: str,
+        *,
+        headers: Mapping[str, str] | None = None,
+        data: bytes | Iterable[bytes] | None = None,
+        patient: bool = False,
     ) -> Response:
         """Send a request, logging in if the registry asks. Raise on any error status but a 404 to GET or HEAD.
 
@@ -107,10 +122,11 @@ class Connection:
         """
         url = urljoin(f"{self.origin}/v2/{self.repository.path}/", path)
         same_origin = _origin_of(url) == _origin_of(self.origin)
-        response = self._send(method, url, self._authorization if same_origin else "", headers=headers, data=data)
+        options = {"headers": headers, "data": data, "timeout": _UPLOAD_TIMEOUT if patient else _TIMEOUT}
+        response = self._send(method, url, self._authorization if same_origin else "", **options)
         if response.status == 401 and same_origin:  # The first request, or a token that ran out during a long upload.
             self._authorization = self._answer_challenge(response.headers.get("WWW-Authenticate", ""))
-            response = self._send(method, url, self._authorization, headers=headers, data=data)
+            response = self._send(method, url, self._authorization, **options)
         if response.status < 300 or (response.status == 404 and method in ("GET", "HEAD")):
             return response
         raise self._error_for(response)
@@ -128,12 +144,14 @@ class Connection:
             return basic
         pairs = (item.partition("=") for item in parse_http_list(rest))
         fields = {name.lower(): value.strip('"') for name, _, value in pairs}
-        realm, query = fields.get("realm", ""), {"service": fields.get("service", ""), "scope": self._scope}
+        realm, query = fields.get("realm", ""), {"service": fields.get("service", ""), "scope": self._scopes}
         if not realm.startswith(("https://", "http://") if self._insecure else "https://"):
             raise FailedError(f"{self.repository.host} asks for a login at a URL without TLS. None was sent.")
         if self.login.identity_token:
             grant = {"grant_type": "refresh_token", "refresh_token": self.login.identity_token}
-            response = self._send("POST", realm, data=query | grant | {"client_id": "cudamatrix"})
+            response = self._send(
+                "POST", realm, data=query | grant | {"client_id": "cudamatrix", "scope": " ".join(self._scopes)}
+            )
         else:
             response = self._send("GET", realm, basic, params=query)
         if response.status != 200:
@@ -151,12 +169,10 @@ class Connection:
             request.headers.update({"Authorization": authorization} if authorization else {})
             return request
 
-        options |= {"auth": authorize, "timeout": _TIMEOUT, "stream": True, "verify": not self._insecure}
+        options.setdefault("timeout", _TIMEOUT)
+        options |= {"auth": authorize, "stream": True, "verify": not self._insecure}
         try:
-            with (
-                warnings.catch_warnings(action="ignore", category=InsecureRequestWarning),
-                self._session.request(method, url, **options) as raw,
-            ):
+            with self._session.request(method, url, **options) as raw:
                 body = bytearray()
                 for chunk in raw.iter_content(1 << 16):
                     body += chunk

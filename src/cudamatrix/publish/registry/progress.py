@@ -1,4 +1,4 @@
-"""A progress bar for the engine's pushes and pulls."""
+"""A progress bar for the engine's pulls."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ def transfer(total: int) -> Iterator[Callable[[dict[str, Any]], None]]:
             if status.startswith("Retrying") and layer not in retried:
                 retried.add(layer)
                 note(f"  the transfer of layer {layer} broke off, and the engine is trying again")
-            if status in ("Pushing", "Downloading"):
+            if status == "Downloading":
                 current = (event.get("progressDetail") or {}).get("current", 0)
                 bar.update(current - done.get(layer, 0))
                 done[layer] = current

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from cudamatrix.console import note, size
 from cudamatrix.errors import CudamatrixError, FailedError
 from cudamatrix.image.build.config import image_id
-from cudamatrix.image.build.expected import Expected, expected_path, is_as_recorded, read_expected
+from cudamatrix.image.build.expected import expected_path, read_expected
 from cudamatrix.image.build.plan import INPUTS_LABEL, Plan
 from cudamatrix.image.engine import Engine
 from cudamatrix.matrix.model import Row
@@ -26,25 +26,17 @@ Match = Literal["expected", "same-inputs", "other-inputs", "no-lock"]
 
 @dataclass(frozen=True)
 class Found:
-    """An image found in the registry, and how it matches the local inputs.
-
-    `unproved` is set if its label claims our inputs but its id is not recorded. Its contents must then be compared with
-    that record after the pull.
-    """
+    """An image found in the registry, and how it matches the local inputs."""
 
     reference: str
     remote: RemoteImage
     match: Match
-    unproved: Expected | None = None
 
 
-def find(
-    client: RegistryClient, row: Row, plan: Plan | None, tag: str | None = None, *, can_read: bool = True
-) -> Found:
+def find(client: RegistryClient, row: Row, plan: Plan | None, tag: str | None = None) -> Found:
     """Look up the row's image in the registry, and compare it with the local inputs and recorded ids.
 
-    `plan` is None if the row has no current lock. `can_read` says that the image will be in the engine, where its
-    contents can be checked.
+    `plan` is None if the row has no current lock.
     """
     expected = read_expected(plan) if plan else None
     known = expected.image_ids if expected else []
@@ -74,12 +66,10 @@ def find(
         return Found(reference, remote, "other-inputs")
     if expected is None:
         return Found(reference, remote, "same-inputs")
-    if can_read and not pinned and not claims_an_id:
-        return Found(reference, remote, "expected", unproved=expected)
     raise FailedError(
         f"{name} in {client.repository} is the image {remote.image_id}, but {expected_path(plan)} has "
-        f"{', '.join(known)} for the inputs that it claims. The tag was moved, the build did not repeat, or the "
-        f"publisher's kind of engine is not recorded (`cudamatrix build --record`). {_remedy(row, pinned)}"
+        f"{', '.join(known)} for the inputs that it claims. The tag was moved, or the build did not repeat. "
+        f"{_remedy(row, pinned)}"
     )
 
 
@@ -99,7 +89,6 @@ def download(engine: Engine, client: RegistryClient, row: Row, found: Found) -> 
     wanted = found.remote.image_id
     before = engine.inspect(row.tag)
     if before and image_id(engine, before) == wanted:
-        _require_contents(engine, row, found, before["Id"])
         note(f"{row.id}: up to date")
         return
     note(f"{row.id}: pulling at most {size(found.remote.download_size)}")
@@ -111,7 +100,6 @@ def download(engine: Engine, client: RegistryClient, row: Row, found: Found) -> 
     pulled = engine.inspect(found.reference)
     if pulled is None or image_id(engine, pulled) != wanted:
         raise FailedError(f"The engine pulled {found.reference}, but did not get the image {wanted}.")
-    _require_contents(engine, row, found, pulled["Id"])
     engine.tag(pulled["Id"], row.tag)
     if before:
         note(f"  {row.tag} was {image_id(engine, before)} until now")
@@ -134,15 +122,6 @@ def _recorded_tag(client: RegistryClient, row: Row, known: list[str]) -> str | N
             if (remote := client.image(tag)) and remote.image_id == recorded:
                 return tag
     return None
-
-
-def _require_contents(engine: Engine, row: Row, found: Found, reference: str) -> None:
-    if found.unproved and not is_as_recorded(engine, found.unproved, reference, found.remote.image_id):
-        engine.remove(found.reference)
-        raise FailedError(
-            f"{found.reference} claims your inputs, but has neither a recorded id nor the recorded contents. "
-            f"The tag was moved, or the build did not repeat. {_remedy(row, None)}"
-        )
 
 
 def _remedy(row: Row, pinned: str | None) -> str:

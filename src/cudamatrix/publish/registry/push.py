@@ -10,14 +10,15 @@ from pydantic import BaseModel
 from cudamatrix.console import note
 from cudamatrix.errors import CudamatrixError, FailedError, InputError
 from cudamatrix.files import write_text
-from cudamatrix.image.build.builder import Built, require_built
-from cudamatrix.image.build.expected import expected_path, is_as_recorded, read_expected
+from cudamatrix.image.build.expected import expected_path, read_expected
+from cudamatrix.image.build.finished import Finished
 from cudamatrix.image.build.plan import Plan
 from cudamatrix.image.engine import Engine
+from cudamatrix.image.layers import oci
 from cudamatrix.publish.registry.attachments import REPORT, SBOM, attach
+from cudamatrix.publish.registry.blobs import send_layers
 from cudamatrix.publish.registry.client import RegistryClient, RemoteImage
 from cudamatrix.publish.registry.connection import DeniedError
-from cudamatrix.publish.registry.progress import transfer
 from cudamatrix.publish.registry.repository import MAX_TAG, immutable_tag
 from cudamatrix.publish.sbom import sbom_of
 from cudamatrix.verify.report import Report, read_report, report_path
@@ -34,17 +35,17 @@ class Pushed(BaseModel):
     tags: list[str]
 
 
-def push(engine: Engine, client: RegistryClient, plan: Plan) -> Pushed:
+def push(engine: Engine | None, client: RegistryClient, plan: Plan) -> Pushed:
     if len(plan.row.id) > MAX_TAG:
         raise InputError(f"{plan.row.id} is longer than a tag's limit of {MAX_TAG} characters. Split its row.")
-    built = require_built(engine, plan)
+    name, built = plan.row.id, Finished.of(engine, plan)
     report = _passed_report(plan, built)
-    _require_expected(engine, plan, built)
-    sbom, tag = sbom_of(plan, built.image_id), immutable_tag(built.id, built.image_id)
+    _require_expected(plan, built)
+    sbom, tag = sbom_of(plan, built.image_id), immutable_tag(name, built.image_id)
 
-    note(f"{built.id}: pushing to {client.repository}")
-    # Another engine may compress the same layers to another digest, so an image that is there is not sent again.
-    remote = _existing_image(client, tag) or _upload(engine, client, built, tag)
+    note(f"{name}: pushing to {client.repository}")
+    # Another host may compress the same layers to another digest, so an image that is there is not sent again.
+    remote = _existing_image(client, tag) or upload(client, built, tag)
     if remote.image_id != built.image_id:
         raise FailedError(
             f"{client.repository}:{tag} should be the image {built.image_id}, and is {remote.image_id}. "
@@ -53,16 +54,16 @@ def push(engine: Engine, client: RegistryClient, plan: Plan) -> Pushed:
     subject = remote.stored.descriptor
     attach(client, subject, SBOM, sbom.encode())
     attach(client, subject, REPORT, (report.model_dump_json(indent=2) + "\n").encode(), report.date)
-    current = client.manifest(built.id)
+    current = client.manifest(name)
     if current is None or current.descriptor.digest != remote.digest:
-        client.put_manifest(built.id, subject.media_type, remote.stored.data)
+        client.put_manifest(name, subject.media_type, remote.stored.data)
 
     pushed = Pushed(
-        id=built.id,
+        id=name,
         image_id=built.image_id,
         repository=str(client.repository),
         digest=remote.digest,
-        tags=[built.id, tag],
+        tags=[name, tag],
     )
     folder = plan.matrix.make_results_folder(plan.row)
     write_text(folder / SBOM.filename, sbom)
@@ -70,7 +71,7 @@ def push(engine: Engine, client: RegistryClient, plan: Plan) -> Pushed:
     return pushed
 
 
-def _passed_report(plan: Plan, built: Built) -> Report:
+def _passed_report(plan: Plan, built: Finished) -> Report:
     path = report_path(plan.matrix, plan.row)
     report = read_report(path) if path.exists() else None
     if report is None:
@@ -83,16 +84,16 @@ def _passed_report(plan: Plan, built: Built) -> Report:
         reason = f"it failed verification ({report.summary()})"
     else:
         return report
-    raise FailedError(f"{built.id} is not pushed, because {reason}. Run `cudamatrix verify {built.id}`.")
+    raise FailedError(f"{plan.row.id} is not pushed, because {reason}. Run `cudamatrix verify {plan.row.id}`.")
 
 
-def _require_expected(engine: Engine, plan: Plan, built: Built) -> None:
+def _require_expected(plan: Plan, built: Finished) -> None:
     expected = read_expected(plan)
-    if expected and not is_as_recorded(engine, expected, built.reference, built.image_id):
+    if expected and built.image_id not in expected.image_ids:
         raise FailedError(
-            f"{built.id} is not pushed, because `pull` would refuse it: it is {built.image_id}, and "
-            f"{expected_path(plan)} has other contents for the same inputs. "
-            f"`cudamatrix reproduce {built.id}` shows what differs."
+            f"{plan.row.id} is not pushed, because `pull` would refuse it: it is {built.image_id}, and "
+            f"{expected_path(plan)} has another id for the same inputs. "
+            f"`cudamatrix reproduce {plan.row.id}` shows what differs."
         )
 
 
@@ -105,20 +106,15 @@ def _existing_image(client: RegistryClient, tag: str) -> RemoteImage | None:
         return None
 
 
-def _upload(engine: Engine, client: RegistryClient, built: Built, tag: str) -> RemoteImage:
-    name = f"{client.repository}:{tag}"
-    named_before = engine.inspect(name) is not None
-    engine.tag(built.reference, name)
+def upload(client: RegistryClient, built: Finished, tag: str) -> RemoteImage:
     try:
-        with transfer(built.size) as advance:
-            engine.push(name, client.connection.login.for_engine(), advance)
+        with built.open() as image:
+            layers = [blob.model_dump(by_alias=True, exclude_none=True) for blob in send_layers(client, image.layers)]
+        client.put_blob(image.config)
+        client.put_manifest(tag, oci.MANIFEST, oci.manifest(image.config, layers))
     except CudamatrixError as error:
-        reason = client.connection.without_secrets(str(error))
-        raise type(error)(f"{reason}\nNo tag has moved. Push again: the layers that arrived are kept.") from None
-    finally:
-        if not named_before:
-            engine.remove(name)
+        raise type(error)(f"{error}\nNo tag has moved. Push again: the layers that arrived are kept.") from None
     remote = client.image(tag)
     if remote is None:
-        raise FailedError(f"The engine pushed {name}, but it is not there. Does that name mean another host to it?")
+        raise FailedError(f"{client.repository} took the image {tag}, but does not have it.")
     return remote
