@@ -33,7 +33,7 @@ def main() -> None:
     assert status == 0, output
     line("the compile alone", f"{compiling:.1f} s")
     more = rebuild - compiling
-    line("rebuild after an edit", f"{rebuild:.1f} s, {more:.1f} s more", "under 10 s more", more < 10)
+    line("rebuild after an edit", f"{rebuild:.1f} s, {more:.1f} s more", "under 5 s more", more < 5)
 
 
 if __name__ == "__main__":
