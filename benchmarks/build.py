@@ -1,8 +1,8 @@
 """Building and pushing cu117-sm61, beside uv under BuildKit, with all downloads on disk.
 
-The baseline starts from a base image that is there already, and bind-mounts the same wheels. A file with a random name at
-the bottom of each image keeps the engine from using layers that it has. It needs docker-buildx, docker-registry and about
-40 GB of disk; `docker builder prune` frees what BuildKit keeps.
+The baseline starts from a base image that is there already, and bind-mounts the same wheels. A file with a random name
+at the bottom of each image keeps the engine from using layers that it has. It needs docker-buildx, docker-registry and
+about 40 GB of disk; `docker builder prune` frees what BuildKit keeps.
 """
 
 import os

@@ -38,7 +38,7 @@ def test_a_base_is_pinned_pulled_and_audited(engine, small, project, tmp_path):
     (context / "Dockerfile").write_text(f"FROM {debian.tag}{THEIRS}")
     with registry(tmp_path / "registry") as host:
         name, login = f"{host}/their/base:1", logged_in(tmp_path / "docker", host)
-        for command in (["build", "--force-rm", "-t", name, context], ["push", name]):
+        for command in (["build", "--force-rm", "--network=none", "-t", name, context], ["push", name]):
             subprocess.run([require_tool("docker"), *command], env=os.environ | login, check=True)
         (pinned,) = engine.inspect(name)["RepoDigests"]
         engine.remove(name)

@@ -8,7 +8,7 @@ import pytest
 def test_it_is_neither_verified_nor_pushed_and_is_built_again(project, engine):
     project.build()
     true = engine.inspect(project.tag)["Id"]
-    container = docker.from_env().containers.run(project.tag, ["touch", "/edited"], detach=True)
+    container = docker.from_env().containers.run(project.tag, ["touch", "/edited"], network_mode="none", detach=True)
     container.wait()
     edited = container.commit(*project.tag.split(":")).id
     container.remove()

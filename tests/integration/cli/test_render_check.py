@@ -2,7 +2,7 @@
 
 import pytest
 
-from cudamatrix.image.build.expected import Expected, write_expected
+from cudamatrix.image.build.expected import Expected, RecordedImage, write_expected
 from support import cli
 from support.images import plans_in
 from support.projects import PLAIN, locked_project
@@ -13,7 +13,8 @@ def test_the_state_of_the_record_is_told_and_fails_nothing(tmp_path, state):
     (plan,) = plans_in(locked_project(tmp_path, PLAIN))
     if state != "none":
         inputs = plan.inputs if state == "current" else f"sha256:{'0' * 64}"
-        write_expected(plan, Expected(inputs=inputs, contents=f"sha256:{'1' * 64}", images=[]))
+        image = RecordedImage(image_id=f"sha256:{'2' * 64}", layers=[])
+        write_expected(plan, Expected(inputs=inputs, contents=f"sha256:{'1' * 64}", images=[image]))
     assert ("stale" in cli("render", "--check", cwd=tmp_path, status=0).err.replace(str(tmp_path), "")) == (
         state == "stale"
     )
