@@ -42,7 +42,7 @@ def test_a_base_is_pinned_pulled_and_audited(engine, small, project, tmp_path):
             subprocess.run([require_tool("docker"), *command], env=os.environ | login, check=True)
         (pinned,) = engine.inspect(name)["RepoDigests"]
         engine.remove(name)
-        project.write(base=name)
+        project.write(base=name, driver="525.60.13")
         project.cli("build", project.id, env=login, status=0)
 
     dockerfile = (project.folder / "images" / project.id / "Dockerfile").read_text()
