@@ -96,8 +96,16 @@ def commonest(units: Iterable[Unit]) -> Unit | None:
 
 
 def judge_file(file: Profile, sm: int, driver: Version | None) -> Judgement:
+    judgement = _judge_units(file, sm, driver)
+    # No driver mends missing code, so that cause comes first.
+    if (judgement.verdict, judgement.cause) == ("fails", "arch-not-built"):
+        return judgement
     if driver and file.cuda and (floor := toolkit_floor(file.cuda)) and not driver.reaches(floor):
         return Judgement("fails", cause="driver-too-old")
+    return judgement
+
+
+def _judge_units(file: Profile, sm: int, driver: Version | None) -> Judgement:
     outcomes = {unit: outcome(unit, sm, driver) for unit in file.counts}
     if file.general:
         # The library also picks any specialised kernels for this GPU, so the driver must be able to unpack them.

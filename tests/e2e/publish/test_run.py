@@ -76,8 +76,8 @@ def test_a_service_image(engine, project, tmp_path):
 
 
 @pytest.mark.slow
-def test_plain_docker_gives_the_same_settings(engine, made_images, small, project):
-    docker, tag = require_tool("docker"), f"cudamatrix-tests:{project.variant}"
+def test_plain_docker_gives_the_same_settings(engine, small, project):
+    tag = f"cudamatrix-tests:{project.variant}"
     project.write(entrypoint=["echo", f"{TEXT}\nFACE"], workdir="/tmp", user="7:8", ports="53/udp", labels={"a": TEXT})
     # The row is written as JSON, whose surrogate pairs are not valid YAML.
     matrix = project.folder / "matrix.yaml"
@@ -86,8 +86,8 @@ def test_plain_docker_gives_the_same_settings(engine, made_images, small, projec
     cli("render", project.id, cwd=project.folder, status=0)
     settings = (project.folder / "images" / project.id / "Dockerfile").read_text().rpartition("\n\n")[2]
     dockerfile = f"FROM {small.tag}\n{settings}"
-    done = subprocess.run([docker, "build", "-t", tag, "-"], input=dockerfile, capture_output=True, text=True)
-    made_images.add_build(tag, done.stdout)
+    command = [require_tool("docker-buildx"), "build", "--network=none", "--load", "-t", tag, "-"]
+    done = subprocess.run(command, input=dockerfile, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     theirs, ours = engine.inspect(tag)["Config"], engine.inspect(project.tag)["Config"]
     engine.remove(tag)

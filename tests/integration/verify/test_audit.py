@@ -46,6 +46,7 @@ def test_agrees_with_a_real_h100(path, error):
         (TRUTH / "130-ptx90a.so", 100, None, "fails", "arch-not-built"),
         (TRUTH / "130-rdc-sass80-ptx80.so", 86, None, "runs", None),
         (TRUTH / "130-sass90.so", 90, "570.26", "fails", "driver-too-old"),
+        (TRUTH / "130-sass90.so", 86, "570.26", "fails", "arch-not-built"),
         (TRUTH / "129-sass61.so", 61, "590", "fails", "unsupported-device"),
         (FORMATS / "130-sass100f.so", 103, None, "runs", None),
         (FORMATS / "130-sass100f.so", 120, None, "fails", "arch-not-built"),
