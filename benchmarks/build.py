@@ -109,7 +109,7 @@ def measure(folder: Path, lock: Lock, our_host: str, their_host: str) -> None:
     seconds = cudamatrix("build", ID, cwd=folder).seconds
     line("nothing changed", f"{seconds:.1f} s", "under 2 s", seconds < 2)
 
-    write_row(folder, arch=75)
+    write_row(folder, arch=60)
     cudamatrix("lock", cwd=folder)
     plan_in(folder)
     seconds = cudamatrix("build", "--all", cwd=folder).seconds

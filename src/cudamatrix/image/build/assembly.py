@@ -49,6 +49,8 @@ class Assembly:
         self._jobs: dict[object, Future[Any]] = {}
         self._made: set[str] = set()
         self._started: dict[Stage, float] = {}
+        # Set once a stage waits only for the engine. Until then, making its children's layers would slow it.
+        self._sent = {stage: Event() for stage in plan.stages}
         self.in_engine = EngineLayers(engine, self._cancelled)
 
     def close(self) -> None:
@@ -202,6 +204,9 @@ class Assembly:
         self._started.setdefault(stage, time.monotonic())
         log = StageLog(self._log, stage.name)
         log.start(step.instruction.line)
+        for other, sent in self._sent.items():
+            if any(copy.source is stage for copy in other.steps):
+                sent.set()
         if status := self._engine.run(container.id, log.write):
             shown = command[2] if is_wrapped else step.instruction.text
             details = [log.excerpt(), f"The command `{shown}` ended with exit status {status}.", log.advice()]
@@ -251,6 +256,12 @@ class Assembly:
     def _load(self, stage: Stage, count: int | None, tag: str) -> None:
         steps, is_ready = stage.steps[:count], self._is_ready(stage, count)
         parent = self._loaded(stage.parent) if stage.parent and not is_ready else None
+        if stage.parent and parent:
+            for step in (step for step in steps if not step.is_archive):
+                self._layers(stage, step)
+            turn = self._sent[stage.parent]
+            parent.add_done_callback(lambda _: turn.set())
+            turn.wait()
         jobs = [self._layers(stage, step) for step in steps]
         own = [*([] if stage.parent else self._origin(stage.origin)[0]), *(x for job in jobs for x in job.result())]
         # With the layers below still to come, the engine cannot have any of these on top of them.
@@ -261,6 +272,7 @@ class Assembly:
 
         def finish() -> Image:
             waiting = time.monotonic()
+            self._sent[stage].set()
             if parent:
                 parent.result()
             self._started.setdefault(stage, started + time.monotonic() - waiting)
