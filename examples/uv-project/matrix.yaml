@@ -4,6 +4,6 @@ images:
   - cuda: 13.0
     arch: RTX 3090
     variant: heat
-    project: uv.lock       # the versions, and the row's Python
-    pip: [-e .]            # the project's own package
+    project: pyproject.toml    # or uv.lock, to keep the versions that uv chose
+    pip: [-e .]                # the project's own package
     imports: [heat]
