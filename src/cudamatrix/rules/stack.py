@@ -63,6 +63,12 @@ def compile_target(cuda: Version, sm: int) -> int:
     return (best_target(toolkits()[cuda].targets, sm) if cuda in toolkits() else None) or sm
 
 
+def torch_lacks_code(build: TorchBuild, sm: int) -> bool:
+    """Whether our tables list the build's code, and none of it runs on the GPU."""
+    codes = [*(Code("sass", target) for target in build.sass), *(Code("ptx", target) for target in build.ptx)]
+    return bool(build.sass) and not any(fits_gpu(code, sm) for code in codes)
+
+
 def _torch_build(stack: Stack) -> TorchBuild | None:
     release = torch_release(stack.torch)
     return release.builds.get(stack.cuda) if release else None
@@ -138,7 +144,7 @@ def _judge_arch(stack: Stack, sm: int) -> Iterator[Finding]:
             yield Finding("arch-unknown-to-toolkit", "error", f"CUDA {stack.cuda} {event} {gpu}.", targets)
 
     build = _torch_build(stack)
-    if build and build.sass and not best_target(build.sass, sm) and not _torch_needs_ptx(stack, sm):
+    if build and torch_lacks_code(build, sm):
         yield Finding(
             "arch-not-built",
             "error" if build.verified else "warning",

@@ -60,6 +60,32 @@ def test_without_kernels_of_its_name_most_libraries_must_fit(tmp_path, others, e
     assert faults(audit_root(tmp_path, [75])) == expected
 
 
+@pytest.mark.parametrize(
+    ("requires", "sm", "expected"),
+    [
+        ("torch==2.5.1", 120, ERROR),
+        ("torch (==2.5.1)", 120, ERROR),
+        ("torch==2.7.0", 120, WARNING),
+        ("torch==2.5.1", 80, []),
+        ("torch>=2.5.1", 120, []),
+        ("torch==2.5.1; extra == 'old'", 120, []),
+    ],
+)
+def test_a_package_is_held_to_the_torch_that_it_pins_unless_a_torch_is_there(tmp_path, requires, sm, expected):
+    library(tmp_path / SITE / "meshes/core.so", units=[own(80, 120)])
+    install(tmp_path, requires=requires)
+    assert faults(audit_root(tmp_path, [sm])) == expected
+    library(tmp_path / SITE / "torch/lib/libtorch_cuda.so", units=[unit(80, 120)])
+    assert faults(audit_root(tmp_path, [sm])) == []
+
+
+def test_the_remedy_is_another_cuda_where_the_files_own_has_dropped_the_gpu(tmp_path):
+    library(tmp_path / "libcudart.so.13")
+    library(tmp_path / "k.so", needs=[tmp_path / "libcudart.so.13"], units=[unit(75)])
+    (finding,) = audit(tmp_path / "k.so", 61).code_findings
+    assert finding.remedy.startswith("Use a build for CUDA 12.9 or older")
+
+
 def test_code_for_one_chip_is_optional_beside_general_code(tmp_path):
     library(tmp_path / SITE / "hopper/fa3.so", units=[unit(entry(90, flags=ONE_CHIP))])
     assert faults(audit_root(tmp_path, [80])) == ERROR

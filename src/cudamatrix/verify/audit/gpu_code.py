@@ -10,7 +10,7 @@ from cudamatrix.rules.binaries.binary import Binary
 from cudamatrix.rules.code import Code, driver_for_compression, driver_for_ptx, fits_gpu
 from cudamatrix.rules.facts.gpus import architectures, capability
 from cudamatrix.rules.facts.libraries import belongs
-from cudamatrix.rules.facts.toolkits import toolkit_floor
+from cudamatrix.rules.facts.toolkits import toolkit_floor, toolkits
 from cudamatrix.rules.units import Judgement, Profile, worst
 from cudamatrix.rules.versions import Version
 from cudamatrix.verify.audit.packages import Package
@@ -139,8 +139,13 @@ def _finding(
         f'or -DCMAKE_CUDA_ARCHITECTURES="{";".join(map(str, targets))}". '
         "If its build sets an architecture list of its own, remove that."
     )
+    able = [toolkit.version for toolkit in toolkits().values() if sm in toolkit.targets]
     if belongs(binary.soname, "cuda"):
         remedy = f"use a release of it that supports sm_{sm}."
+    elif file.cuda and able and not able[0].major <= file.cuda.major <= able[-1].major:
+        wanted = f"{able[-1]} or older" if file.cuda > able[-1] else f"{able[0]} or newer"
+        reason = f"CUDA {file.cuda.major} does not know sm_{sm}"
+        remedy = f"use a build for CUDA {wanted}, since {reason}. Or, with such a toolkit, {remedy}"
     if judgement.cause == "arch-not-built":
         message = f"{binary.name} has no code for sm_{sm} in {units}."
         remedy = remedy[0].upper() + remedy[1:]

@@ -9,6 +9,7 @@ from functools import cached_property
 from cudamatrix.rules.binaries.binary import Binary
 from cudamatrix.rules.facts.libraries import belongs, library, stem
 from cudamatrix.rules.units import Unit, commonest
+from cudamatrix.rules.versions import Version
 from cudamatrix.verify.audit.tree import Tree
 
 # Parts of names that say nothing about whose kernel it is.
@@ -25,6 +26,7 @@ class Package:
     name: str
     site: str
     requires: Collection[str] = ()
+    torch: Version | None = None
     binaries: list[Binary] = field(default_factory=list)
 
     @cached_property
@@ -65,7 +67,8 @@ def packages_of(tree: Tree) -> dict[Binary, Package]:
         if distribution.is_own_build:
             own_builds.update(binaries)
         else:
-            found |= dict.fromkeys(binaries, Package(folder.rpartition("-")[0].lower(), root, distribution.requires))
+            name = folder.rpartition("-")[0].lower()
+            found |= dict.fromkeys(binaries, Package(name, root, distribution.requires, distribution.torch))
     by_folder: dict[tuple[str, str], Package] = {}
     for binary in tree.binaries.values():
         # `setup.py install` makes an egg.

@@ -41,8 +41,8 @@ class Audit:
     code_findings: list[Finding]
     loader_findings: list[Finding]
     unused_allow: tuple[str, ...] = ()
-    # The GPUs for which a package cannot compile its kernels at run time.
-    unknown_to_compilers: tuple[int, ...] = ()
+    # The GPUs for which a package cannot compile its kernels at run time, or get a torch.
+    unusable: tuple[int, ...] = ()
 
     @property
     def findings(self) -> list[Finding]:
@@ -69,7 +69,7 @@ class Audit:
         counted = [file for file in self.with_kernels if not file.allowed] or self.with_kernels
         if not counted or self.unread:
             return []
-        gpus = (sm for sm in architectures() if sm not in self.unknown_to_compilers)
+        gpus = (sm for sm in architectures() if sm not in self.unusable)
         return [sm for sm in gpus if all(sm in file.covered for file in counted)]
 
     @property
@@ -90,7 +90,9 @@ class Audit:
     def summary(self) -> str:
         if not self.files:
             return "unknown: there is no binary in it, so nothing was proved."
-        counts = Counter(file.verdict for file in self.files if file.verdict not in (None, "no-gpu-code"))
+        counts = Counter[str](file.verdict for file in self.files if file.verdict and file.verdict != "no-gpu-code")
+        if self.gpus and (spare := sum(file.verdict is None for file in self.with_kernels)):
+            counts["for other GPUs"] = spare
         tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
         scope = f"{len(self.with_kernels)} of {len(self.files)} binaries have kernels{f' ({tally})' if tally else ''}"
         if not self.gpus or self.verdict == "no-gpu-code":
@@ -114,6 +116,8 @@ class Audit:
         head = [self.summary()]
         if causes := dict.fromkeys(finding.cause for finding in self.loader_findings if finding.severity == "error"):
             head = [f"Will not load: {', '.join(causes)}.", f"GPU code alone: {head[0]}"]
+        if self.verdict == "jit":
+            head.append("jit: the driver compiles some kernels at their first launch, which is then slow.")
         if self.with_kernels:
             head.append(f"Covers: {' '.join(f'sm_{sm}' for sm in self.covered) or 'no known GPU'}")
         limited = [file for file in self.with_kernels if file.verdict != "runs" and (file.verdict or not self.gpus)]

@@ -24,6 +24,7 @@ from cudamatrix.verify.audit.loader import Loader
 from cudamatrix.verify.audit.packages import packages_of
 from cudamatrix.verify.audit.result import Audit, FileResult, merge_alike
 from cudamatrix.verify.audit.scan import scan_image, scan_path
+from cudamatrix.verify.audit.torch_pin import judge_torch_pins
 from cudamatrix.verify.audit.tree import HostTree, ImageTree, Tree
 
 if TYPE_CHECKING:
@@ -91,15 +92,18 @@ def _judge(tree: Tree, gpus: Sequence[int], driver: Version | None, allow: Mappi
         reason = reason_to_allow(finding.file)
         return replace(finding, severity="warning", remedy=f"Allowed: {reason}", allowed=reason) if reason else finding
 
+    def on_needs(gpus: Sequence[int]) -> list[Finding]:
+        return [*judge_compilers(tree, packages, gpus), *judge_torch_pins(tree, packages, gpus)]
+
     packages = packages_of(tree)
     # The loader comes first: reading symbols can show a file to be damaged.
     on_loading = [*judge_linking(tree, Loader(tree), packages), *judge_installation(tree)]
     on_loading = merge_alike(map(accept, dict.fromkeys(on_loading)))
     on_host = [finding for sm in gpus for finding in judge_driver_for_gpu(driver, sm)] if driver else []
-    on_compilers = list(judge_compilers(tree, packages, gpus))
+    needs = on_needs(gpus)
     files, on_code = [], [*on_host]
     for file, findings in judge_gpu_code(tree, packages, gpus, driver):
-        if own := [finding for finding in on_compilers if finding.file == file.path]:
+        if own := [finding for finding in needs if finding.file == file.path]:
             verdict: Verdict = "fails" if has_error(own) else "partial"
             file = replace(file, verdict=worst([verdict, file.verdict or verdict]), reason=own[0].message)
         allowed = reason_to_allow(file.path) if file.reason else None
@@ -107,7 +111,7 @@ def _judge(tree: Tree, gpus: Sequence[int], driver: Version | None, allow: Mappi
         on_code += map(accept, [*findings, *own])
     files.sort(key=lambda file: file.path)
     unused = tuple(name for name in allow if name not in used)
-    unusable = [sm for sm in architectures() if has_error(map(accept, judge_compilers(tree, packages, [sm])))]
+    unusable = [sm for sm in architectures() if has_error(map(accept, on_needs([sm])))]
     return Audit(gpus, driver, files, merge_alike(on_code), on_loading, unused, tuple(unusable))
 
 
