@@ -2,10 +2,13 @@
 
 import json
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 
 import jinja2
+from jinja2 import nodes
 
+from cudamatrix.console import note
 from cudamatrix.errors import InputError
 from cudamatrix.files import shipped_folder
 from cudamatrix.image import service
@@ -20,6 +23,8 @@ from cudamatrix.rules.facts.packages import package_facts
 
 # Where probe/stub.py puts a libcuda.so to link against.
 _STUBS = "/opt/cudamatrix/stubs"
+_OURS = "cudamatrix/Dockerfile.j2"
+_note_once = cache(note)
 
 
 class Chain(list[str]):
@@ -63,11 +68,24 @@ def render_stages(builds: SourceBuilds) -> str:
     try:
         template = jinja.get_template("Dockerfile.j2")
         text = template.render(image=row, lock=lock, environment=environment(row, lock), chain=Chain(["base"]))
+        if Path(template.filename or "").parent == folder:
+            _warn_of_unused_blocks(jinja, folder / "Dockerfile.j2")
     except jinja2.TemplateSyntaxError as error:
         raise InputError(f"{error.filename}:{error.lineno}: {error.message}") from None
     except (jinja2.TemplateError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"A template in {folder} failed: {error}") from None
     return text.rstrip("\n") + "\n"
+
+
+def _warn_of_unused_blocks(jinja: jinja2.Environment, path: Path) -> None:
+    """Jinja silently drops a block that the extended template lacks."""
+    tree = jinja.parse(path.read_text(encoding="utf-8-sig"))
+    if [extends.template for extends in tree.find_all(nodes.Extends)] == [nodes.Const(_OURS)]:
+        known = jinja.get_template(_OURS).blocks
+        called = {attribute.attr for attribute in tree.find_all(nodes.Getattr)}
+        for block in tree.body:
+            if isinstance(block, nodes.Block) and block.name not in (*known, *called):
+                _note_once(f"{path}:{block.lineno}: `{block.name}` is left out. The blocks are {', '.join(known)}.")
 
 
 def environment(row: Row, lock: Lock) -> dict[str, str]:

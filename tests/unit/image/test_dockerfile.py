@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from cudamatrix.errors import InputError
 from cudamatrix.image.build.cached import settings_of
 from cudamatrix.image.dockerfile.stages import split_stages
+from cudamatrix.image.dockerfile.syntax import parse
 
 
 def config(text):
@@ -23,6 +24,7 @@ def config(text):
         ("ONBUILD RUN true", "ONBUILD"),
         ("FROM --platform=linux/arm64 a", "linux/amd64"),
         ("COPY --from=3 /a /b", "no stage 3"),
+        ("FROM a AS b\nCOPY --from=B /a /b", "cannot copy from itself"),
         ("COPY --parents --from=a /a /b", "--parents"),
         ("ADD https://example.org/a /a", "no build has"),
         ('ENV A="b', "not closed"),
@@ -32,6 +34,14 @@ def config(text):
 def test_what_is_not_read_is_refused_by_name(line, words):
     with pytest.raises(InputError, match=re.escape(words)):
         split_stages(f"FROM scratch\n{line}\n", {})
+
+
+@pytest.mark.parametrize(
+    ("line", "needs"),
+    [("COPY --chmod=640 a b", True), ("FROM --platform=$BUILDPLATFORM a", True), ("COPY --chown=1 a b", False)],
+)
+def test_what_needs_buildkit(line, needs):
+    assert parse(line)[0].needs_buildkit == needs
 
 
 def test_a_shift_is_no_heredoc():

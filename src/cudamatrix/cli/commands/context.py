@@ -7,6 +7,7 @@ from cudamatrix.cli.common import json_option, matrix_option, one, show
 from cudamatrix.image.build.context import export_context
 from cudamatrix.image.build.plan import Plan
 from cudamatrix.image.containers import EngineContainers
+from cudamatrix.image.dockerfile.syntax import parse
 from cudamatrix.lock.store import LockStore
 from cudamatrix.matrix.load import load_matrix
 
@@ -23,4 +24,8 @@ def command(image_id: str, folder: Path, matrix_path: Path | None, as_json: bool
     plan = Plan.of(matrix, row, LockStore(matrix).ensure(row, EngineContainers()))
     export_context(plan, folder)
     data = {"id": row.id, "context": str(folder), "inputs": plan.inputs}
-    show(as_json, data, f"Build it with: docker build --network none -t {row.id} {shlex.quote(str(folder))}")
+    lines = [f"Build it with: docker build --network none -t {row.id} {shlex.quote(str(folder))}"]
+    if newer := next((one for one in parse(plan.dockerfile) if one.needs_buildkit), None):
+        lines.append(f"`{newer.line[:80]}` needs BuildKit, which is the buildx plugin from Docker 23 on.")
+        lines.append("Before Docker 23, set DOCKER_BUILDKIT=1.")
+    show(as_json, data, "\n".join(lines))

@@ -38,4 +38,5 @@ def command(image_id: str, file: Path | None, force: bool, matrix_path: Path | N
     convert = [] if kind == "sif" else [shlex.join(["apptainer", "build", sif, source])]
     commands = [*convert, apptainer_line(sif)]
     data = {"id": row.id, "image_id": built.image_id, "file": str(file), "size": written, "commands": commands}
-    show(as_json, data, "\n".join([f"Wrote {file}, {size(written)}. To run it:", *commands]))
+    load = [] if kind in ("sif", "layout") else [f"Or, for Docker or Podman: docker load -i {shlex.quote(str(file))}"]
+    show(as_json, data, "\n".join([f"Wrote {file}, {size(written)}. To run it:", *commands, *load]))

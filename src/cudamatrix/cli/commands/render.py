@@ -9,6 +9,7 @@ from cudamatrix.errors import FailedError
 from cudamatrix.files import holds_text, write_text
 from cudamatrix.image.build.expected import RECORD_FILE, record_state, stale_warning
 from cudamatrix.image.build.plan import Plan
+from cudamatrix.image.dockerfile.syntax import parse
 from cudamatrix.image.render import dockerfile_path, render
 from cudamatrix.lock.store import LockStore
 from cudamatrix.matrix.check import require_possible
@@ -30,6 +31,7 @@ def command(ids: tuple[str, ...], check: bool, matrix_path: Path | None, as_json
         require_possible(matrix, row)
         lock = store.current(row)
         path, text = dockerfile_path(matrix, row), render(matrix, row, lock)
+        parse(text)
         if check and not holds_text(path, text):
             raise FailedError(f"{path} is not what the matrix gives. Run `cudamatrix render`.")
         record = "none"

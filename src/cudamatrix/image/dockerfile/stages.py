@@ -95,6 +95,9 @@ def split_stages(dockerfile: str, inputs: Mapping[str, Input]) -> Stage:
         if match is None or not (origin := start.expand(match[1], head.arguments)):
             raise start.refusal("write FROM IMAGE AS NAME.")
         name = (match[2] or f"stage{number}").lower()
+        for instruction in instructions if name not in stages else ():
+            if instruction.flags.get("from", "").lower() == name:
+                raise instruction.refusal(f"it is in the stage {name}, and a stage cannot copy from itself.")
         stages[name] = stages[str(number)] = last = _stage(name, origin, instructions, head, stages, inputs)
     return last
 

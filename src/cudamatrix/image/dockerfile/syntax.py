@@ -39,6 +39,11 @@ class Instruction:
         return InputError(f"The Dockerfile's `{self.line[:80]}` cannot be built: {reason} Check your templates.")
 
     @property
+    def needs_buildkit(self) -> bool:
+        """Whether Docker's classic builder would refuse it."""
+        return bool({"chmod", "link", "network"} & self.flags.keys()) or "$" in self.flags.get("platform", "")
+
+    @property
     def exec_form(self) -> list[str] | None:
         with suppress(ValueError, RecursionError):
             words = json.loads(self.text)
