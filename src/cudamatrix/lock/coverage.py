@@ -6,6 +6,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from cudamatrix.lock.model import Lock
+from cudamatrix.lock.sources.package import Package
 from cudamatrix.matrix.model import Row
 from cudamatrix.matrix.project.markers import applies
 
@@ -36,6 +37,15 @@ def lacking(row: Row, lock: Lock) -> list[str]:
         *(text for text in wanted if not is_met(Requirement(text))),
         *(spec for spec in row.conda if _name(spec) not in conda),
     ]
+
+
+def with_wrong_hash(row: Row, lock: Lock) -> list[Package]:
+    """Return the image's Python packages whose file has none of the hashes that the project gives for them."""
+    by_name = row.dependencies.hashes
+    by_key = {source.key: source.hashes for source in row.dependencies.sources}
+    in_image = (package for package in lock.in_image if package.kind in ("wheel", "sdist"))
+    accepted = ((p, by_key.get(p.key or "") or by_name.get(p.name)) for p in in_image)
+    return [package for package, hashes in accepted if hashes and package.sha256 not in hashes]
 
 
 def _name(requirement: str) -> str:

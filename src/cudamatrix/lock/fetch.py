@@ -15,6 +15,7 @@ from cudamatrix.lock.sources import conda, debian
 from cudamatrix.lock.sources.direct import obtain
 from cudamatrix.lock.sources.download import cached_path, download
 from cudamatrix.lock.sources.package import Package
+from cudamatrix.lock.sources.wheels import index_of
 from cudamatrix.matrix.project.model import Dependencies
 
 WORKERS = 6
@@ -51,7 +52,7 @@ def fetch(
             for index in dependencies.indexes
             if (names := tuple(package.name for package in from_indexes if package.source == index.name))
         )
-        urls |= replace(lock.index, indexes=indexes).urls(from_indexes)
+        urls |= replace(index_of(lock), indexes=indexes).urls(from_indexes)
     download_all(urls)
 
 

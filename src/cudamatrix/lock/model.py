@@ -9,7 +9,6 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from cudamatrix.errors import InputError
 from cudamatrix.lock.layers import LayerName
 from cudamatrix.lock.sources.package import LocalProject, Package
-from cudamatrix.lock.sources.wheels import Index
 from cudamatrix.matrix.model import Row
 from cudamatrix.rules.versions import Version
 
@@ -98,14 +97,6 @@ class Lock(BaseModel):
         if python is None:
             raise InputError("The lock has no Python. Delete it, and run `cudamatrix lock`.")
         return Version.parse(".".join(python.version.split(".")[:2]))
-
-    @property
-    def index(self) -> Index:
-        """The indexes that its wheels came from."""
-        from_torch = tuple(package.name for package in self.packages if package.source == "pytorch")
-        if not from_torch:
-            return Index(self.python)
-        return Index(self.python, Version.parse(self.request.cuda), from_torch_index=from_torch)
 
     def to_text(self) -> str:
         """JSON with a line for each file, so that a diff shows what changed."""

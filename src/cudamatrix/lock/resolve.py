@@ -1,16 +1,16 @@
 """Resolve a row, layer by layer, keeping what earlier locks chose wherever it still fits."""
 
 from cudamatrix.findings import Finding, has_error
-from cudamatrix.lock.coverage import lacking
+from cudamatrix.lock.coverage import lacking, with_wrong_hash
 from cudamatrix.lock.environment import split_environment
-from cudamatrix.lock.jit import lacks_jit, wants_jit, with_jit
+from cudamatrix.lock.jit import lacks_jit, wants_jit
+from cudamatrix.lock.jit_layer import with_jit
 from cudamatrix.lock.job import LockJob
 from cudamatrix.lock.layers import LAYERS
 from cudamatrix.lock.model import Lock
 from cudamatrix.lock.python.layers import PythonLayers, resolve_python
 from cudamatrix.lock.sources.package import Package
 from cudamatrix.lock.system_layers import packages_for, resolve_conda, resolve_debian
-from cudamatrix.matrix.model import Row
 from cudamatrix.rules.packages import judge_packages
 from cudamatrix.rules.stack import Stack
 
@@ -56,15 +56,6 @@ def resolve(job: LockJob) -> Lock:
             job.warn(finding)
     job.notes += [f"{name} is added: {reason}." for name, reason in lock.added.items()]
     return lock
-
-
-def with_wrong_hash(row: Row, lock: Lock) -> list[Package]:
-    """Return the image's Python packages whose file has none of the hashes that the project gives for them."""
-    by_name = row.dependencies.hashes
-    by_key = {source.key: source.hashes for source in row.dependencies.sources}
-    in_image = (package for package in lock.in_image if package.kind in ("wheel", "sdist"))
-    accepted = ((p, by_key.get(p.key or "") or by_name.get(p.name)) for p in in_image)
-    return [package for package, hashes in accepted if hashes and package.sha256 not in hashes]
 
 
 def _wrong_hash(package: Package) -> Finding:

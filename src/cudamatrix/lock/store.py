@@ -13,11 +13,10 @@ from cudamatrix.files import holding_cache, shipped_folder, write_text
 from cudamatrix.findings import Finding
 from cudamatrix.lock.changes import Change, changes_between
 from cudamatrix.lock.containers import Containers
-from cudamatrix.lock.coverage import lacking
-from cudamatrix.lock.jit import lacks_jit, with_jit
+from cudamatrix.lock.coverage import lacking, with_wrong_hash
+from cudamatrix.lock.jit import lacks_jit
 from cudamatrix.lock.job import LockJob
 from cudamatrix.lock.model import Lock, Request, read_lock
-from cudamatrix.lock.resolve import resolve, with_wrong_hash
 from cudamatrix.matrix.check import require_possible
 from cudamatrix.matrix.model import Matrix, Row
 
@@ -104,6 +103,10 @@ class LockStore:
         if changed:
             note(f"{row.id}: the lock no longer matches its row ({', '.join(changed)}).")
         note(f"{row.id}: locking")
+        # Importing the resolvers takes longer than all of `check`.
+        from cudamatrix.lock.jit_layer import with_jit
+        from cudamatrix.lock.resolve import resolve
+
         job = self.job(row, containers, None if upgrade else old, shared=not upgrade)
         job.upgrade = names
         job.with_jit = not (fitting and names and lacks_jit(row, fitting))

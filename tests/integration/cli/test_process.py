@@ -19,11 +19,12 @@ def test_both_ways_of_running_a_command_agree(arguments):
     assert cli(*arguments, **options) == cli_process(*arguments, **options)
 
 
-def test_list_imports_no_heavy_library():
-    command = [sys.executable, "-X", "importtime", "-m", "cudamatrix", "list"]
+@pytest.mark.parametrize("name", ["list", "check"])
+def test_an_offline_command_imports_no_heavy_library(name):
+    command = [sys.executable, "-X", "importtime", "-m", "cudamatrix", name]
     lines = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stderr.splitlines()
     imported = {line.rpartition("|")[2].strip() for line in lines}
-    assert imported & {"click", "cyclonedx", "docker", "pytest", "rattler"} == {"click"}
+    assert imported & {"click", "cyclonedx", "docker", "pytest", "rattler", "requests"} == {"click"}
 
 
 def test_a_command_leaves_this_process_as_it_was(tmp_path):

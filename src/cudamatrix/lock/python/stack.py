@@ -11,7 +11,7 @@ from cudamatrix.lock.job import LockJob, pins
 from cudamatrix.lock.layers import LayerName
 from cudamatrix.lock.model import Lock, Request
 from cudamatrix.lock.sources.package import Package
-from cudamatrix.lock.sources.wheels import Index
+from cudamatrix.lock.sources.wheels import Index, index_of
 from cudamatrix.lock.system_layers import brings_nvcc, uses_cudatoolkit
 from cudamatrix.rules.facts.nvcc import nvcc_facts
 from cudamatrix.rules.facts.packages import TorchPin, package_facts
@@ -57,7 +57,7 @@ def pin_stack(job: LockJob, torch: str | None) -> StackPins:
     )
     packages = pins(old, PYTHON_KINDS, "cuda", "torch", "common")
     if old and all(layer_of(package) == "common" for package in packages if package.name in job.upgrade):
-        index = old.index
+        index = index_of(old)
     else:
         index, packages = _resolve_stack(request, Version.parse(request.python).series)
     # The first of a name wins. What builds need is no pin for the image.

@@ -14,6 +14,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from cudamatrix.errors import FailedError, HostError
+from cudamatrix.lock.model import Lock
 from cudamatrix.lock.sources import uv
 from cudamatrix.lock.sources.download import download_unpinned
 from cudamatrix.lock.sources.index_files import IndexFile, Release, read_release
@@ -192,3 +193,11 @@ def _with_hash(file: IndexFile) -> IndexFile:
         return file
     path = download_unpinned(file.url, file.name)
     return IndexFile(file.name, file.url, path.name, path.stat().st_size, file.uploaded)
+
+
+def index_of(lock: Lock) -> Index:
+    """The indexes that the lock's wheels came from."""
+    from_torch = tuple(package.name for package in lock.packages if package.source == "pytorch")
+    if not from_torch:
+        return Index(lock.python)
+    return Index(lock.python, Version.parse(lock.request.cuda), from_torch_index=from_torch)
