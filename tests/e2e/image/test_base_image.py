@@ -3,9 +3,11 @@
 import os
 import subprocess
 import zipfile
+from dataclasses import replace
 
 import pytest
 
+from cudamatrix.image.build.builder import Builder
 from cudamatrix.lock.fetch import fetch
 from cudamatrix.lock.model import read_lock
 from cudamatrix.lock.sources.download import cached_path
@@ -31,7 +33,10 @@ def another_cuda():
 
 @pytest.mark.slow
 def test_a_base_is_pinned_pulled_and_audited(engine, small, project, tmp_path):
-    debian, context = plans_in(small.folder)[0].stages[1], tmp_path / "theirs"
+    (plan,) = plans_in(small.folder)
+    debian, context = plan.stages[1], tmp_path / "theirs"
+    # A build leaves a stage untagged if the engine has its layers already. Reading from it tags it.
+    assert "Debian" in Builder(engine).read_text(replace(plan, last=debian), "/etc/issue")
     for folder in (context, tmp_path / "registry"):
         folder.mkdir()
     (context / "libcudart.so.12").write_bytes(another_cuda())
