@@ -11,6 +11,7 @@ def needing(*sonames, **options):
     return {"a/ext.so": library(*sonames, **options)}
 
 
+@pytest.mark.slow
 def test_a_wheel_for_a_newer_cuda_steps_back_to_the_newest_that_fits(indexes):
     for version, cuda in (("1.0", 12), ("1.1", 12), ("1.1.1", 13), ("2.0", 13)):
         indexes.add("audio", version, files=needing(f"libcudart.so.{cuda}"))
@@ -37,6 +38,7 @@ def test_one_that_only_came_along_and_cannot_fit_is_a_warning(indexes):
     assert [(f["cause"], f["severity"]) for f in indexes.entry["findings"]] == [("mixed-libraries", "warning")]
 
 
+@pytest.mark.slow
 def test_an_extension_of_another_torch_steps_back(indexes):
     symbols = ["_ZN3c103oldEv", "_ZN3c103newEv"]
     torch = {"torch/lib/libc10.so": library(defines=symbols[:1])}

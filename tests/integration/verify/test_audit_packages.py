@@ -83,6 +83,7 @@ def test_cusparse_with_an_older_nvjitlink(tmp_path):
     assert "__nvJitLink" in finding.evidence
 
 
+@pytest.mark.slow
 def test_an_image(small):
     data = cli("audit", small.tag, "--gpu", "GTX 1080 Ti", "--driver", "510.73.08", "--json", status=0).json
     assert (data["verdict"], data["findings"]) == ("runs", [])
