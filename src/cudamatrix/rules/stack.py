@@ -65,8 +65,11 @@ def compile_target(cuda: Version, sm: int) -> int:
 
 def torch_lacks_code(build: TorchBuild, sm: int) -> bool:
     """Whether our tables list the build's code, and none of it runs on the GPU."""
-    codes = [*(Code("sass", target) for target in build.sass), *(Code("ptx", target) for target in build.ptx)]
-    return bool(build.sass) and not any(fits_gpu(code, sm) for code in codes)
+    return bool(build.sass) and not best_target(build.sass, sm) and not _has_ptx_for(build, sm)
+
+
+def _has_ptx_for(build: TorchBuild, sm: int) -> bool:
+    return any(fits_gpu(Code("ptx", target), sm) for target in build.ptx)
 
 
 def _torch_build(stack: Stack) -> TorchBuild | None:
@@ -76,7 +79,7 @@ def _torch_build(stack: Stack) -> TorchBuild | None:
 
 def _torch_needs_ptx(stack: Stack, sm: int) -> bool:
     build = _torch_build(stack)
-    return bool(build and not best_target(build.sass, sm) and any(fits_gpu(Code("ptx", p), sm) for p in build.ptx))
+    return bool(build and not best_target(build.sass, sm) and _has_ptx_for(build, sm))
 
 
 def _judge_toolkit(stack: Stack) -> Iterator[Finding]:

@@ -31,7 +31,7 @@ def command(ids: tuple[str, ...], check: bool, matrix_path: Path | None, as_json
         require_possible(matrix, row)
         lock = store.current(row)
         path, text = dockerfile_path(matrix, row), render(matrix, row, lock)
-        parse(text)
+        parse(text)  # Refuses now the syntax that a build would refuse.
         if check and not holds_text(path, text):
             raise FailedError(f"{path} is not what the matrix gives. Run `cudamatrix render`.")
         record = "none"
