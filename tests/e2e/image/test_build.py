@@ -88,6 +88,16 @@ def test_reproduce_names_the_layer_and_the_files_that_differ(project):
 
 
 @pytest.mark.slow
+def test_install_scripts_leave_nothing_of_the_host_in_a_layer(project):
+    """D-Bus draws an id. x11-common runs debconf, which gives a file the mode that it has."""
+    project.build(apt=["dbus-daemon", "x11-common"])
+    assert int(project.run("cat /var/lib/dbus/machine-id"), 16) == 1
+    dates = project.run("stat -c %Y /bin/bash /var/cache/debconf/passwords.dat /etc/X11/Xsession")
+    base, untouched, installed = map(int, dates.split())
+    assert base == untouched < installed
+
+
+@pytest.mark.slow
 def test_another_arch_needs_no_downloads(project, tmp_path):
     project.write(arch="75")
     project.cli("lock", status=0)

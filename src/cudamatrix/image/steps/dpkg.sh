@@ -5,12 +5,27 @@ set -eu
 export DEBIAN_FRONTEND=noninteractive SOURCE_DATE_EPOCH=946684800 LC_ALL=C
 umask 022
 dpkg="dpkg --force-unsafe-io --force-confnew"
-changed="-cnewer /build/start"
-touch /build/start
-sleep 0.1
+
+# Print each path after what changes with it. That is not the ctime or a folder's mtime: whether a chmod to the same mode
+# moves those depends on the storage driver.
+# Logs, backups, caches and the machine's id differ from run to run, and dash's sh.distrib from one storage driver to
+# another. The engine mounts files of its own in /etc.
+list_paths() {
+    find / -xdev -mindepth 1 \( -path /build -o -path /out -o -path /dev -o -path /proc -o -path /sys \
+        -o -path '/tmp/*' -o -path '/run/.containerenv' -o -path /.dockerenv -o -path /usr/bin/sh.distrib \
+        -o -path /etc/hostname -o -path /etc/hosts -o -path /etc/resolv.conf -o -path /etc/mtab -o -path /etc/machine-id \
+        -o -path '/var/log/*.log' -o -path '/var/*-old' -o -path '/etc/*-' \
+        -o -path /var/cache/ldconfig/aux-cache -o -path '/var/cache/fontconfig/*' \) -prune \
+        -o -type d -printf '%M,%U,%G %p\0' -o -printf '%M,%U,%G,%s,%T@ %p\0' | sort -z
+}
+
+with_parents() {
+    sed -zn ':again; p; s#/[^/]*$##; /./ b again' | sort -zu
+}
 
 if [ ! -e /var/lib/dpkg/status ]; then
-    changed=
+    mkdir -p /out/dev /out/proc /out/sys
+    touch /build/before
     # Licences stay. Without apt's example, the image would have no address for its mirror.
     cat >/etc/dpkg/dpkg.cfg.d/cudamatrix <<END
 path-exclude /usr/share/doc/*
@@ -39,19 +54,15 @@ END
     chmod 755 /usr/sbin/policy-rc.d
     ln -s /opt/cuda /usr/local/cuda
 else
+    mkdir /out
+    list_paths >/build/before
     $dpkg --force-depends --unpack /build/deb/*.deb
 fi
 $dpkg --configure --pending
 test -z "$(dpkg --audit)"
+# D-Bus needs an id, and has drawn a random one.
+[ ! -f /var/lib/dbus/machine-id ] || printf '%032d\n' 1 >/var/lib/dbus/machine-id
 
-# Logs, backups, caches and the machine's id differ from run to run, and dash's sh.distrib from one storage driver to
-# another. The engine mounts files of its own in /etc.
-find / -xdev -mindepth 1 \( -path /build -o -path /out -o -path '/dev/*' -o -path '/proc/*' -o -path '/sys/*' \
-    -o -path '/tmp/*' -o -path '/run/.containerenv' -o -path /.dockerenv -o -path /usr/bin/sh.distrib \
-    -o -path /etc/hostname -o -path /etc/hosts -o -path /etc/resolv.conf -o -path /etc/mtab -o -path /etc/machine-id \
-    -o -path /dev -o -path /proc -o -path /sys -o -path '/var/log/*.log' -o -path '/var/*-old' -o -path '/etc/*-' \
-    -o -path /var/cache/ldconfig/aux-cache -o -path '/var/cache/fontconfig/*' \) -prune -o $changed -print0 >/build/list
-mkdir /out
+list_paths | comm -z -13 /build/before - | cut -z -d ' ' -f 2- | with_parents >/build/list
 tar -c --null --no-recursion --hard-dereference -T /build/list 2>/dev/null | tar -xp -C /out
-[ -n "$changed" ] || mkdir /out/dev /out/proc /out/sys
 find /out -exec touch -h -d "@$1" {} +
