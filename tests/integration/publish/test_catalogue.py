@@ -11,7 +11,7 @@ from cudamatrix.matrix.load import load_matrix
 from cudamatrix.publish.catalogue import grid
 from cudamatrix.publish.catalogue.grid import Evidence, make_grid
 from cudamatrix.publish.catalogue.pages import to_html, to_markdown
-from support import cli, write_matrix
+from support import ROOT, cli, write_matrix
 from support.browser import chromium
 from support.projects import PLAIN, TORCH, locked_project
 
@@ -238,6 +238,19 @@ def test_a_committed_run_counts_and_survives_a_new_lock(project, tmp_path, optio
     images = cli("report", "again", "--json", *options, cwd=tmp_path, status=0).json["images"]
     ran = [image["id"] for image in images if image["cells"]["86"]["state"] == "ran"]
     assert ran == ["cu117-sm86"]
+
+
+def test_each_shipped_report_is_a_run_of_the_recorded_id_on_its_gpu():
+    """After recording anew, run those images again, or delete their reports and what cites them."""
+    paths = sorted(ROOT.glob("images/*/report.json"))
+    assert paths
+    for path in paths:
+        ran = json.loads(path.read_text())
+        record = json.loads(path.with_name("expected.json").read_text())
+        assert ran["image_id"] == record["images"][0]["image_id"], path
+        assert ran["gpu"]["matches_arch"], path
+        assert {check["status"] for check in ran["checks"]} == {"passed"}, path
+        assert ran["id"] in (ROOT / "docs/tested.md").read_text()
 
 
 def test_a_damaged_report_is_named(tmp_path):
