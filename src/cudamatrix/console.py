@@ -4,9 +4,11 @@ import logging
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from threading import Event, Thread
+from typing import Any
 
 from cudamatrix.credentials import redact
 from cudamatrix.url_secrets import without_url_secrets
@@ -42,6 +44,12 @@ def waiting(what: str | Callable[[], str]) -> Iterator[None]:
         yield
     finally:
         ended.set()
+
+
+def wait_interruptibly(jobs: Collection[Future[Any]]) -> None:
+    """Any thread may take Ctrl-C's signal, and Python then acts only once the main one wakes."""
+    while wait(jobs, timeout=0.3).not_done:
+        pass
 
 
 class _LogHandler(logging.Handler):

@@ -20,7 +20,7 @@ from secrets import token_hex
 from threading import Event, Lock, Thread
 from typing import Any, TypeVar
 
-from cudamatrix.console import note, size
+from cudamatrix.console import note, size, wait_interruptibly
 from cudamatrix.errors import CudamatrixError, FailedError
 from cudamatrix.files import holding_file
 from cudamatrix.image import built, step_layers
@@ -114,7 +114,9 @@ class Assembly:
     def build_image(self, tag: str) -> None:
         """Build the plan's last stage, and give the engine the finished image under the tag."""
         last = self._plan.last
-        self._loaded(last).result()
+        loaded = self._loaded(last)
+        wait_interruptibly([loaded])
+        loaded.result()
         made = [self._layers(step).result() for step in last.chain()]
         parts = built.combine_layers(self._plan, self._origin(last), made)
         replaced = self._engine.inspect(tag)

@@ -3,7 +3,7 @@
 import json
 import signal
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -13,7 +13,7 @@ from threading import Event
 from packaging.utils import canonicalize_name
 
 from cudamatrix.audit.result import Audit, FileResult
-from cudamatrix.console import note, waiting
+from cudamatrix.console import note, wait_interruptibly, waiting
 from cudamatrix.errors import CudamatrixError, InputError
 from cudamatrix.files import write_text
 from cudamatrix.image.emulation import is_emulated
@@ -260,7 +260,7 @@ def verify_side_by_side(
                     outcomes[row.id] = jobs.submit(run_job, prepare(row))
                 except CudamatrixError as error:
                     outcomes[row.id].set_exception(error)
-            wait(outcomes.values())
+            wait_interruptibly(outcomes.values())
         finally:
             stop.set()
     return outcomes
