@@ -79,6 +79,7 @@ def test_a_rebuild_from_scratch_elsewhere_gives_the_same_id(small, made_images, 
 
 @pytest.mark.slow
 @pytest.mark.alone
+@pytest.mark.long
 def test_reproduce_names_the_layer_and_the_files_that_differ(project):
     project.build(run=["echo same > /same", "echo same > /also; head -c 9 /dev/urandom > /random"])
     compared = project.cli("reproduce", project.id, "--json", status=1).json["checks"][0]

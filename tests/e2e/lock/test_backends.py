@@ -116,6 +116,7 @@ def test_a_released_lock_gets_its_answer_and_keeps_its_pins(project):
     project.cli("render", "--check", status=0)
 
 
+@pytest.mark.long
 def test_a_backend_that_imports_numpy_gets_it(project):
     setup = """
 import numpy

@@ -89,6 +89,7 @@ def admin(cluster):
     assert cluster.run("kubectl", "get", "jobs,pods", "--all-namespaces") == ""
 
 
+@pytest.mark.long
 def test_a_pod_that_cannot_pull(elsewhere, admin, without_audit):
     assert "--pull-secret" in elsewhere.verify(*ON[:-2], env=admin, status=3)["error"]
 
