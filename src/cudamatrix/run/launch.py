@@ -110,9 +110,9 @@ class Launcher:
         if self.runtime == "apptainer":
             # It would also mount this folder under its own path, which could hide an image's files.
             left_out = "cwd,home" if asked.as_shipped else "cwd"
-            options = [*OWN_PYTHON, "--no-mount", left_out, "--pwd", workdir or "/"]
+            options = [*OWN_PYTHON, "--no-mount", left_out]
         else:
-            options = self._engine_options(found, workdir, as_shipped=asked.as_shipped)
+            options = self._engine_options(found, as_shipped=asked.as_shipped)
 
         gpu_mode = None
         if found.engine and is_emulated(found.engine, row.processor):
@@ -126,7 +126,9 @@ class Launcher:
                 _require_driver(found, gpus)
                 gpu_mode = self._try_gpus(found, gpus, image, options)
 
-        # The variables come only now, since they may be secrets, and a trial's command is logged.
+        # A trial gets none of what follows. Without the mounts, the working folder may not exist.
+        # The variables may be secrets, and a trial's command is logged.
+        options += self._workdir_options(workdir)
         mounts = _with_volumes(mounts, asked.volumes)
         options += [word for mount in mounts for word in mount_options(self.runtime, mount)]
         more, environment = self._variable_options(asked, variables)
@@ -198,9 +200,12 @@ class Launcher:
         no_eval = ["--no-eval"] if environment else []
         return [*no_eval, *apptainer_variables(asked.env)], environment
 
-    def _engine_options(
-        self, found: Runnable, workdir: str | None, *, as_shipped: bool
-    ) -> list[str]:
+    def _workdir_options(self, workdir: str | None) -> list[str]:
+        if self.runtime == "apptainer":
+            return ["--pwd", workdir or "/"]
+        return ["--workdir", workdir] if workdir else []
+
+    def _engine_options(self, found: Runnable, *, as_shipped: bool) -> list[str]:
         options = [SHARED_MEMORY]
         has_init = True
         if self.runtime == "podman":
@@ -216,7 +221,7 @@ class Launcher:
             options += ["--init", "--env", "TINI_KILL_PROCESS_GROUP=1"]
         if not as_shipped:
             options += ["--user", "{}:{}".format(*self._ids(found))]
-        return [*options, "--workdir", workdir] if workdir else options
+        return options
 
     def _image_name(self, found: Runnable) -> str:
         """Name the image as the runtime does. Podman and Apptainer may need a copy of Docker's."""

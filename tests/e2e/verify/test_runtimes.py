@@ -70,7 +70,6 @@ def test_a_gpu_that_docker_does_not_pass_is_an_error(elsewhere, with_gpu):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_podman(elsewhere, podman, with_gpu, same_as_docker):
     report = elsewhere.verify("--runtime", "podman", "--no-gpu", env=podman | with_gpu)
     same_as_docker(report)
@@ -97,7 +96,6 @@ def test_podman(elsewhere, podman, with_gpu, same_as_docker):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_apptainer_on_a_host_with_only_the_sif(elsewhere, sif, tmp_path, with_gpu, same_as_docker):
     bare, runtime = elsewhere.bare(tmp_path), ("--runtime", "apptainer")
     assert "cudamatrix export" in elsewhere.verify(*runtime, env=bare, status=1)["error"]
@@ -111,6 +109,12 @@ def test_apptainer_on_a_host_with_only_the_sif(elsewhere, sif, tmp_path, with_gp
         "[gpu-not-passed]"
         in cli_process(*arguments, cwd=elsewhere.folder, env=bare | with_gpu, status=3).err
     )
+
+    # Any library under the driver's name shows that the program starts once the driver arrives.
+    driver = tmp_path / "libcuda.so.1"
+    subprocess.run([require_tool("c++"), "-shared", "-xc", os.devnull, "-o", driver], check=True)
+    with_driver = bare | with_gpu | {"APPTAINER_CONTAINLIBS": str(driver)}
+    assert "images:" in cli_process(*arguments, cwd=elsewhere.folder, env=with_driver, status=7).out
 
     value = 'pa$sw0rd `id -u`, "q"'
     printenv = ["run", elsewhere.id, "-e", f"Q={value}", "--", "printenv", "Q"]
