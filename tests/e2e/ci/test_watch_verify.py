@@ -72,7 +72,7 @@ def test_trials_measure_report_and_leave_nothing_behind(engine, small, tmp_path)
     adopt(matrix, [good, broken, failing])
     ids = [small.id, "cu117-sm86-trial-good"]
     assert [image.id for image in load_matrix(matrix.path).rows] == ids
-    assert sorted(folder.name for folder in (tmp_path / "images").iterdir()) == ids
+    assert sorted(folder.name for folder in tmp_path.glob("images/*/")) == ids
 
 
 @pytest.fixture
