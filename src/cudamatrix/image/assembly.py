@@ -36,6 +36,7 @@ from cudamatrix.image.layers.store import Layer
 from cudamatrix.image.model import format_environment
 from cudamatrix.image.outside import import_image, obtain_image
 from cudamatrix.image.plan import Plan
+from cudamatrix.image.saved import keep_config
 from cudamatrix.image.stages import (
     STAGE_REPOSITORY,
     USERS_FILES,
@@ -120,6 +121,7 @@ class Assembly:
         made = [self._layers(step).result() for step in last.chain()]
         parts = built.combine_layers(self._plan, self._origin(last), made)
         replaced = self._engine.inspect(tag)
+        keep_config(self._engine, parts.config)
         self._send(tag, [], lambda: parts)
         if replaced and is_unedited(self._engine, replaced):
             remove_if_untagged(self._engine, replaced)

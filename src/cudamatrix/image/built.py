@@ -4,16 +4,12 @@ Our own layers are read from the cache where it has them, since `docker save` co
 image first.
 """
 
-import json
 import logging
-import os
-import tarfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial, reduce
-from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from cudamatrix.console import note, size
 from cudamatrix.errors import FailedError
@@ -25,10 +21,9 @@ from cudamatrix.image.install.archive import unpack_archives
 from cudamatrix.image.install.layers import PackageLayer
 from cudamatrix.image.install.packages import slimmed_in
 from cudamatrix.image.layers import oci, store
-from cudamatrix.image.layers.entries import LayerEntry, iter_chunks
+from cudamatrix.image.layers.entries import LayerEntry
 from cudamatrix.image.layers.oci import ImageParts, sha256_digest
 from cudamatrix.image.layers.store import Layer
-from cudamatrix.image.layers.streams import uncompressed
 from cudamatrix.image.model import (
     BUILT_LABEL,
     INPUTS_LABEL,
@@ -39,6 +34,7 @@ from cudamatrix.image.model import (
 )
 from cudamatrix.image.plan import Plan
 from cudamatrix.image.render import render_settings
+from cudamatrix.image.saved import keep_config, save_image
 from cudamatrix.image.stages import BuildStep, StageSettings
 from cudamatrix.image.tags import checkout_tag, give_tags, note_moved_tag, tags_of
 from cudamatrix.lock.fetch import missing
@@ -203,7 +199,7 @@ def find_built(engine: Engine, plan: Plan, tag: str | None = None) -> Image | No
 
 def describe_image(engine: Engine, row: Row, plan: Plan | None, inspected: dict[str, Any]) -> Image:
     """The plan need not be the image's own. If it is, the layers come from the cache."""
-    config, reference = canonical_config(inspected), inspected["Id"]
+    config, reference = canonical_config(engine, inspected), inspected["Id"]
     save = partial(save_image, engine, reference)
     return Image(
         image_id=sha256_digest(config),
@@ -240,40 +236,7 @@ def load_image(engine: Engine, plan: Plan, image: Image) -> None:
             engine.tag(there["Id"], tag)
             return
     note(f"{image.row.id}: copying {size(image.size)} into {engine.name}")
+    keep_config(engine, image.config)
     with image.open_layers() as layers:
         engine.load(oci.archive(image.config, layers, tag))
     give_tags(engine, tag, plan.matrix, plan.row, dev=plan.is_dev)
-
-
-@contextmanager
-def save_image(engine: Engine, reference: str) -> Iterator[ImageParts]:
-    """Give the image as `docker save` has it. Its layers can be read until the block ends."""
-    with store.scratch_file() as archive:
-        with archive.open("xb") as file:
-            engine.save(reference, file)
-        with _open_saved(archive, "manifest.json") as file:
-            manifest = json.load(file)[0]
-        with _open_saved(archive, manifest["Config"]) as file:
-            config = file.read()
-        layers = []
-        diff_ids = json.loads(config)["rootfs"]["diff_ids"]
-        for diff_id, name in zip(diff_ids, manifest["Layers"], strict=True):
-            with _open_saved(archive, name) as file:
-                layers.append(Layer(diff_id, _size(file), file=partial(_open_saved, archive, name)))
-        yield ImageParts(config, layers)
-
-
-@contextmanager
-def _open_saved(archive: Path, name: str) -> Iterator[IO[bytes]]:
-    with tarfile.open(archive, "r:") as tar:
-        file = tar.extractfile(name) if name in tar.getnames() else None
-        if file is None:
-            raise FailedError(f"The engine saved an image without its file {name}.")
-        # The containerd store saves a layer compressed if it was pulled so.
-        yield uncompressed(file)
-
-
-def _size(file: IO[bytes]) -> int:
-    if isinstance(file, tarfile.ExFileObject):
-        return file.seek(0, os.SEEK_END)
-    return sum(map(len, iter_chunks(file)))

@@ -73,7 +73,8 @@ def pin_images(store: LockStore, plan: Plan, *, locked: bool = False) -> Plan:
 
 
 def _content_of(reference: str, processor: Processor) -> str:
-    return sha256_digest(canonical_config(obtain_image(connect(), reference, processor)))
+    engine = connect()
+    return sha256_digest(canonical_config(engine, obtain_image(engine, reference, processor)))
 
 
 def build_dev(

@@ -8,6 +8,7 @@ from cudamatrix.errors import FailedError
 from cudamatrix.image import built
 from cudamatrix.image.engine import Engine
 from cudamatrix.image.layers import store
+from cudamatrix.image.saved import save_image
 from cudamatrix.rules.target import Processor
 
 
@@ -29,7 +30,7 @@ def obtain_image(engine: Engine, reference: str, processor: Processor) -> dict[s
 def import_image(engine: Engine, reference: str, processor: Processor) -> built.Origin:
     """Copy the image's layers and settings into the cache."""
     obtain_image(engine, reference, processor)
-    with built.save_image(engine, reference) as saved:
+    with save_image(engine, reference) as saved:
         settings = json.loads(saved.config).get("config") or {}
         if settings.get("OnBuild"):
             raise FailedError(

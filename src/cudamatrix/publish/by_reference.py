@@ -122,7 +122,7 @@ def _find_in_engine(reference: Reference, engine: Engine) -> PulledImage | None:
     inspected = engine.inspect(str(reference))
     if inspected is None or not is_unedited(engine, inspected):
         return None
-    config = canonical_config(inspected)
+    config = canonical_config(engine, inspected)
     folder = pulled_folder(sha256_digest(config))
     lock = report = None
     with suppress(OSError, InputError):

@@ -14,6 +14,7 @@ from cudamatrix.image.layers import oci
 from cudamatrix.image.layers.entries import iter_chunks
 from cudamatrix.image.layers.streams import END_OF_TAR
 from cudamatrix.image.model import Image
+from cudamatrix.image.saved import keep_config
 from cudamatrix.image.tags import checkout_tag, give_tags, tags_of
 from cudamatrix.matrix.model import Matrix
 from cudamatrix.publish.registry.client import Descriptor, RegistryClient
@@ -23,6 +24,7 @@ from cudamatrix.publish.registry.repository import immutable_tag
 def download_image(engine: Engine, client: RegistryClient, image: Image, matrix: Matrix) -> None:
     """Pull the image, check it, and give it the local tags that `build` would."""
     row, manifest = image.row, client.manifest_of(image)
+    keep_config(engine, image.config)
     for there in map(engine.inspect, tags_of(matrix, row)):
         if there and image_id(engine, there) == image.image_id:
             note(f"{row.id}: up to date")

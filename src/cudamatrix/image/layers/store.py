@@ -9,6 +9,7 @@ that the installer makes is not: it is made again from its downloads, which is a
     layers/DIGEST.gblob    what `push` last made of it with gzip; .zblob with zstd
     layers/DIGEST.audit    what the audit has read of it
     layers/KEY.checks      the static checks that a stack of layers has passed
+    layers/ID.config       the config of an image in Podman, which does not describe all of it
 """
 
 import json
@@ -30,7 +31,7 @@ from cudamatrix.files import cache_folder, write_text
 from cudamatrix.image.layers import streams
 from cudamatrix.image.layers.entries import LayerEntry, LayerListing, iter_chunks
 
-_KINDS = "step paths tar blob gblob zblob audit checks part lock load"
+_KINDS = "step paths tar blob gblob zblob audit checks config part lock load"
 
 GetEntries = Callable[[], Sequence[LayerEntry]]
 
