@@ -3,6 +3,7 @@
 import os
 import pwd
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from cudamatrix.text import decode
 
 # The home of every user in an image of ours. A row's commands may have left files there.
 _IMAGES_HOME = "/tmp"
+_APPTAINER_HOME = "/mnt/cudamatrix-home"
 _HUB_CACHE = ".cache/huggingface/hub"
 _HUB_SETTINGS = {"HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME"}
 
@@ -25,12 +27,10 @@ def home_for(
     engine: Engine, matrix: Matrix, image: Image, ids: tuple[int, int]
 ) -> tuple[list[Mount], dict[str, str]]:
     """Return the mounts and the variables. `ids` are the container's user and group."""
-    # Each project has its own, since the code of one could write into another's.
-    folder = cache_folder() / "homes" / checkout_digest(matrix)
+    folder = _make_folder(matrix)
     name, environment = _user_name(), image.environment
     has_own_home = environment.get("HOME") != _IMAGES_HOME
     home = environment.get("HOME", "/") if has_own_home else f"/home/{name}"
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     (folder / "home").mkdir(exist_ok=True)
 
     stamp = f"{image.image_id} {name} {ids} {home}"
@@ -56,6 +56,26 @@ def home_for(
             "PYTHONUSERBASE": f"{_IMAGES_HOME}/.local",
         }
     return mounts, {key: value for key, value in variables.items() if key not in image.row.env}
+
+
+def shipped_home(matrix: Matrix, environment: Mapping[str, str]) -> tuple[list[Mount], str]:
+    """Return the mounts and the home for Apptainer, where it is to leave out the user's own.
+
+    There the image is read-only, and /tmp is the host's, which other users can write to.
+    """
+    home = environment.get("HOME", _IMAGES_HOME)
+    if home != _IMAGES_HOME:
+        return [], home
+    folder = _make_folder(matrix) / "apptainer"
+    folder.mkdir(exist_ok=True)
+    return [Mount(folder, _APPTAINER_HOME)], _APPTAINER_HOME
+
+
+def _make_folder(matrix: Matrix) -> Path:
+    # Each project has its own, since the code of one could write into another's.
+    folder = cache_folder() / "homes" / checkout_digest(matrix)
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder
 
 
 def _user_name() -> str:

@@ -32,7 +32,7 @@ from cudamatrix.run.commands import (
     program_of,
     start_command,
 )
-from cudamatrix.run.home import home_for
+from cudamatrix.run.home import home_for, shipped_home
 from cudamatrix.run.options import Mount, RunOptions, read_env_file
 from cudamatrix.run.ports import PublishedPort, is_port_taken, port_options
 from cudamatrix.run.runnable import Runnable, find_runnable, last_plan
@@ -111,6 +111,10 @@ class Launcher:
             # It would also mount this folder under its own path, which could hide an image's files.
             left_out = "cwd,home" if asked.as_shipped else "cwd"
             options = [*OWN_PYTHON, "--no-mount", left_out]
+            if asked.as_shipped:
+                own = found.image.environment if found.image else row.env
+                mounts, home_path = shipped_home(found.matrix, own)
+                options += ["--home", home_path]
         else:
             options = self._engine_options(found, as_shipped=asked.as_shipped)
 
@@ -219,6 +223,8 @@ class Launcher:
             # As process 1, a program would ignore SIGTERM and SIGINT. The init also passes them on
             # to a shell's children.
             options += ["--init", "--env", "TINI_KILL_PROCESS_GROUP=1"]
+        else:
+            note("warning: install catatonit, or else SIGTERM may not stop a program in Podman.")
         if not as_shipped:
             options += ["--user", "{}:{}".format(*self._ids(found))]
         return options

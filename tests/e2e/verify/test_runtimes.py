@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from cudamatrix.image.layers.store import path_of
 from support import cli, cli_process, require_tool
 from support.hosts import host_with
 
@@ -96,6 +97,30 @@ def test_podman(elsewhere, podman, with_gpu, same_as_docker):
 
 
 @pytest.mark.slow
+def test_podman_takes_a_service_with_a_health_check(small, podman, tmp_path):
+    shutil.copytree(small.folder, tmp_path, dirs_exist_ok=True)
+    service = "cmd: [sleep, '99'], healthcheck: {command: ['true']}, variant: healthy"
+    matrix = tmp_path / "matrix.yaml"
+    matrix.write_text(matrix.read_text().replace("variant: test", service))
+    cli("build", cwd=tmp_path, status=0)
+
+    def verify():
+        arguments = ("--verbose", "verify", "--runtime", "podman", "--json")
+        return cli_process(*arguments, cwd=tmp_path, env=podman, status=0)
+
+    first = verify()
+    (report,) = first.json["images"]
+    assert {check["name"]: check["status"] for check in report["checks"]}["service"] == "passed"
+    assert "engine: save" not in first.err
+
+    # As after `prune`, or after a pull by Podman itself.
+    path_of(report["image_id"], "config").unlink()
+    again = verify()
+    assert again.json["images"][0]["image_id"] == report["image_id"]
+    assert again.err.count("engine: save") == 1
+
+
+@pytest.mark.slow
 def test_apptainer_on_a_host_with_only_the_sif(elsewhere, sif, tmp_path, with_gpu, same_as_docker):
     bare, runtime = elsewhere.bare(tmp_path), ("--runtime", "apptainer")
     assert "cudamatrix export" in elsewhere.verify(*runtime, env=bare, status=1)["error"]
@@ -115,6 +140,18 @@ def test_apptainer_on_a_host_with_only_the_sif(elsewhere, sif, tmp_path, with_gp
     subprocess.run([require_tool("c++"), "-shared", "-xc", os.devnull, "-o", driver], check=True)
     with_driver = bare | with_gpu | {"APPTAINER_CONTAINLIBS": str(driver)}
     assert "images:" in cli_process(*arguments, cwd=elsewhere.folder, env=with_driver, status=7).out
+
+    as_shipped = [
+        "run",
+        elsewhere.id,
+        "--no-mount",
+        "--",
+        "sh",
+        "-c",
+        "mkdir ~/.kernels && ls -A ~",
+    ]
+    assert cli_process(*as_shipped, cwd=elsewhere.folder, env=bare, status=0).out == ".kernels\n"
+    assert "takes an image's id" in cli("run", sif.name, cwd=elsewhere.folder, status=2).err
 
     value = 'pa$sw0rd `id -u`, "q"'
     printenv = ["run", elsewhere.id, "-e", f"Q={value}", "--", "printenv", "Q"]

@@ -154,6 +154,12 @@ def command(
 
 
 def _choose_row(matrix_path: Path | None, name: str | None) -> tuple[Matrix, Row]:
+    if name and name.lower().endswith(".sif"):
+        raise InputError(
+            f"{name} is a file, and `run` takes an image's id.",
+            remedy="`cudamatrix run ID --runtime apptainer` starts ID.sif of this folder "
+            "on a host without an engine.",
+        )
     matrix = load_matrix(matrix_path)
     if name and not re.match(r"(?i)cu\d|.*[*?]", name):
         raise InputError(f"{name} is no image. To run it, write: cudamatrix run -- {name} ...")
