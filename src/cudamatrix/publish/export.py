@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Literal
@@ -57,14 +58,27 @@ def export_image(image: Image, kind: Format, path: Path) -> int:
     return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
 
 
+def copy_sif(kept: Path, path: Path) -> int:
+    """Export a SIF that `run` or `verify` has made. Return its size."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    require_room(path.parent, kept.stat().st_size, "The export")
+    with kept.open("rb") as source, replacing(path) as copy:
+        shutil.copyfileobj(source, copy)
+    # As Apptainer makes it: a SIF can be started as a program.
+    shutil.copymode(kept, path)
+    remember(path)
+    return path.stat().st_size
+
+
 def commands_to_run(image: Image, kind: Format, path: Path) -> list[str]:
     """Return the commands that start the exported image under Apptainer."""
     if kind == "sif":
-        return [run_line("apptainer", str(path.absolute()))]
+        return [run_line("apptainer", str(path.absolute()), for_this_host=True)]
     sif = f"{image.row.id}.sif"
     transport = "oci" if kind == "layout" else "docker-archive"
     convert = shlex.join(["apptainer", "build", sif, f"{transport}:{path}"])
-    return [convert, run_line("apptainer", sif)]
+    return [convert, run_line("apptainer", sif, for_this_host=False)]
 
 
 def _write_archive(image: Image, path: Path) -> None:

@@ -70,9 +70,11 @@ class PullResult:
     @property
     def run_lines(self) -> dict[str, str]:
         jetson = self.image.row.stack.is_for_jetson
-        lines = run_lines(self.image.reference, tls=self.image.tls, jetson=jetson)
+        lines = run_lines(
+            self.image.reference, for_this_host=True, tls=self.image.tls, jetson=jetson
+        )
         if self.tag:
-            lines["docker"] = run_line("docker", self.tag, jetson=jetson)
+            lines["docker"] = run_line("docker", self.tag, for_this_host=True, jetson=jetson)
         return lines
 
     def to_json(self) -> dict[str, Any]:
@@ -152,11 +154,15 @@ class Puller:
                 note(f"  no {signed}{name} is attached, so none was saved")
 
 
-def run_lines(reference: str, *, tls: bool = True, jetson: bool = False) -> dict[str, str]:
+def run_lines(
+    reference: str, *, for_this_host: bool, tls: bool = True, jetson: bool = False
+) -> dict[str, str]:
     """For each runtime, return the line that downloads the image and starts it."""
-    engines = ("docker", "podman")
-    lines = {name: run_line(name, reference, tls=tls, jetson=jetson) for name in engines}
-    return lines | {"apptainer": run_line("apptainer", f"docker://{reference}", tls=tls)}
+    images = {"docker": reference, "podman": reference, "apptainer": f"docker://{reference}"}
+    return {
+        runtime: run_line(runtime, image, for_this_host=for_this_host, tls=tls, jetson=jetson)
+        for runtime, image in images.items()
+    }
 
 
 def find_pushed(registry: str | None, engine: Engine | None, plan: Plan) -> Image | None:

@@ -125,8 +125,12 @@ def csv_field(text: str) -> str:
     return text
 
 
-def run_line(runtime: str, image: str, *, tls: bool = True, jetson: bool = False) -> str:
+def run_line(
+    runtime: str, image: str, *, for_this_host: bool, tls: bool = True, jetson: bool = False
+) -> str:
     without_tls = () if tls else _WITHOUT_TLS[runtime]
     gpu = _GPU_OPTIONS[JETSON_MODE if jetson and runtime == "docker" else GPU_MODES[runtime]]
     before, after = _LINE_OPTIONS[runtime]
+    if for_this_host and runtime == "apptainer":
+        after = (*after, *apptainer.privileges())
     return shlex.join([runtime, "run", *before, *gpu, *after, *without_tls, image])

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from cudamatrix.console import note
 from cudamatrix.errors import FailedError, HostError, InputError
-from cudamatrix.image.apptainer import converted_labels, keep_sif, kept_sifs
+from cudamatrix.image.apptainer import converted_labels, keep_sif, kept_sif, kept_sifs
 from cudamatrix.image.built import load_image
 from cudamatrix.image.emulation import is_emulated, require_runnable
 from cudamatrix.image.engine import RUNTIMES, Engine, connect, connect_podman, engine_if_any
@@ -33,6 +33,7 @@ from cudamatrix.run.commands import (
     start_command,
 )
 from cudamatrix.run.home import home_for, shipped_home
+from cudamatrix.run.init_process import ENGINES_INIT, podman_init
 from cudamatrix.run.options import Mount, RunOptions, read_env_file
 from cudamatrix.run.ports import PublishedPort, is_port_taken, port_options
 from cudamatrix.run.runnable import Runnable, find_runnable, last_plan
@@ -41,10 +42,6 @@ log = logging.getLogger(__name__)
 
 # The first of these that hides none of the image's files gets the user's folder.
 _MOUNT_POINTS = ("/work", "/workspace", "/mnt/work", "/mnt/cudamatrix-work")
-# Where Podman looks for its helper programs, besides PATH.
-_PODMAN_HELPERS = (
-    "/usr/libexec/podman:/usr/lib/podman:/usr/local/libexec/podman:/usr/local/lib/podman"
-)
 _JUPYTER_PORT = "8888/tcp"
 
 
@@ -96,6 +93,7 @@ class Launcher:
             words = ["bash"]
 
         image = self._image_name(found)
+        emulated = found.engine is not None and is_emulated(found.engine, row.processor)
         mounts: list[Mount] = []
         variables: dict[str, str] = {}
         workdir = None
@@ -116,10 +114,10 @@ class Launcher:
                 mounts, home_path = shipped_home(found.matrix, own)
                 options += ["--home", home_path]
         else:
-            options = self._engine_options(found, as_shipped=asked.as_shipped)
+            options = self._engine_options(found, as_shipped=asked.as_shipped, emulated=emulated)
 
         gpu_mode = None
-        if found.engine and is_emulated(found.engine, row.processor):
+        if found.engine and emulated:
             require_runnable(found.engine, row.processor)
             if self.runtime != "apptainer":
                 options.append(f"--platform={row.processor.platform}")
@@ -209,22 +207,16 @@ class Launcher:
             return ["--pwd", workdir or "/"]
         return ["--workdir", workdir] if workdir else []
 
-    def _engine_options(self, found: Runnable, *, as_shipped: bool) -> list[str]:
+    def _engine_options(self, found: Runnable, *, as_shipped: bool, emulated: bool) -> list[str]:
         options = [SHARED_MEMORY]
-        has_init = True
         if self.runtime == "podman":
             options += NO_SELINUX
             if os.getuid() != 0 and not as_shipped:
                 options.append("--userns=keep-id")
-            # Distributions only recommend catatonit, and without it Podman refuses --init.
-            if self.is_installed and not shutil.which("catatonit"):
-                has_init = bool(shutil.which("catatonit", path=_PODMAN_HELPERS))
-        if has_init:
-            # As process 1, a program would ignore SIGTERM and SIGINT. The init also passes them on
-            # to a shell's children.
-            options += ["--init", "--env", "TINI_KILL_PROCESS_GROUP=1"]
+        if self.runtime == "podman" and self.is_installed:
+            options += podman_init(emulated=emulated)
         else:
-            note("warning: install catatonit, or else SIGTERM may not stop a program in Podman.")
+            options += ENGINES_INIT
         if not as_shipped:
             options += ["--user", "{}:{}".format(*self._ids(found))]
         return options
@@ -253,6 +245,10 @@ class Launcher:
                     f"No engine answers, and there is no {exported}. Make that file with "
                     f"`cudamatrix export {row.id}`, on a machine that has built the image."
                 )
+        if found.plan and image and self.runtime == "apptainer":
+            kept = kept_sif(found.plan, image.image_id)
+            if kept.is_file():
+                return str(kept)
         if found.plan and image and self.is_installed and not self.only_print:
             if self.runtime == "apptainer":
                 return str(keep_sif(found.plan, image))

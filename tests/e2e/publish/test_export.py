@@ -60,9 +60,7 @@ def test_the_probe_runs_under_apptainer(small, tmp_path):
         "export", small.id, tmp_path / "small.sif", "--json", cwd=small.folder, status=0
     ).json
     (tmp_path / "json.py").write_text("raise SystemExit('a module of the host was imported')")
-    *start, image = shlex.split(exported["commands"][-1])
-    # For root, Apptainer otherwise asks for every capability, and a CI machine may lack one.
-    command = [*start, "--no-privs", image, "cudamatrix-probe", "--json"]
+    command = [*shlex.split(exported["commands"][-1]), "cudamatrix-probe", "--json"]
     done = run(*command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path)})
     os.remove(exported["file"])
     assert done.returncode == 0, done.stdout + done.stderr

@@ -1,8 +1,12 @@
 """`verify` and `run` under the real runtimes, also where the GPU does not reach the container."""
 
+import filecmp
 import os
+import shlex
 import shutil
+import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -97,6 +101,22 @@ def test_podman(elsewhere, podman, with_gpu, same_as_docker):
 
 
 @pytest.mark.slow
+def test_sigterm_stops_a_program_under_podman(elsewhere, podman):
+    waits = ["python", "-uc", "import time; print('started'); time.sleep(30)"]
+    command = [sys.executable, "-m", "cudamatrix", "run", "--runtime", "podman", "--", *waits]
+    with subprocess.Popen(
+        command,
+        cwd=elsewhere.folder,
+        env=os.environ | podman,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+    ) as running:
+        assert running.stdout.readline() == b"started\n"
+        running.send_signal(signal.SIGTERM)
+        assert running.wait(60) == 128 + signal.SIGTERM
+
+
+@pytest.mark.slow
 def test_podman_takes_a_service_with_a_health_check(small, podman, tmp_path):
     shutil.copytree(small.folder, tmp_path, dirs_exist_ok=True)
     service = "cmd: [sleep, '99'], healthcheck: {command: ['true']}, variant: healthy"
@@ -118,6 +138,26 @@ def test_podman_takes_a_service_with_a_health_check(small, podman, tmp_path):
     again = verify()
     assert again.json["images"][0]["image_id"] == report["image_id"]
     assert again.err.count("engine: save") == 1
+
+
+@pytest.mark.slow
+def test_a_kept_sif_is_not_converted_again(small, sif, tmp_path):
+    shutil.copytree(small.folder, tmp_path, dirs_exist_ok=True)
+    short_id = small.image_id.removeprefix("sha256:")[:12]
+    kept = tmp_path / ".cudamatrix" / small.id / f"image-{short_id}.sif"
+    kept.parent.mkdir(parents=True, exist_ok=True)
+    kept.unlink(missing_ok=True)
+    kept.symlink_to(sif)
+
+    printed = cli("run", "--runtime", "apptainer", "--print", "--json", cwd=tmp_path, status=0)
+    assert printed.json["command"][-2:] == [str(kept), "bash"]
+
+    exported = cli("export", "--json", cwd=tmp_path, status=0).json
+    copy = tmp_path / exported["file"]
+    assert filecmp.cmp(copy, sif, shallow=False)
+    assert os.access(copy, os.X_OK)
+    subprocess.run([*shlex.split(exported["commands"][-1]), "true"], check=True)
+    copy.unlink()
 
 
 @pytest.mark.slow
@@ -150,7 +190,10 @@ def test_apptainer_on_a_host_with_only_the_sif(elsewhere, sif, tmp_path, with_gp
         "-c",
         "mkdir ~/.kernels && ls -A ~",
     ]
-    assert cli_process(*as_shipped, cwd=elsewhere.folder, env=bare, status=0).out == ".kernels\n"
+    listed = cli_process(*as_shipped, cwd=elsewhere.folder, env=with_driver, status=0)
+    assert listed.out == ".kernels\n"
+    refused = cli_process(*as_shipped, cwd=elsewhere.folder, env=bare | with_gpu, status=3)
+    assert "[gpu-not-passed]" in refused.err
     assert "takes an image's id" in cli("run", sif.name, cwd=elsewhere.folder, status=2).err
 
     value = 'pa$sw0rd `id -u`, "q"'

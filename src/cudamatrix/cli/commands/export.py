@@ -8,12 +8,13 @@ import click
 from cudamatrix.cli.common import json_option, matrix_option, one_and_path, show
 from cudamatrix.console import size
 from cudamatrix.errors import FailedError, InputError
+from cudamatrix.image.apptainer import kept_sif
 from cudamatrix.image.builder import Builder
 from cudamatrix.image.built import require_local
 from cudamatrix.image.engine import connect, engine_if_any
 from cudamatrix.image.plan import Plan
 from cudamatrix.matrix.load import load_matrix
-from cudamatrix.publish.export import check_destination, commands_to_run, export_image
+from cudamatrix.publish.export import check_destination, commands_to_run, copy_sif, export_image
 
 
 @click.command("export")
@@ -52,7 +53,11 @@ def command(
     kind = check_destination(file, force=force)
     plan = Plan.current(matrix, row)
     image = require_local(engine_if_any(), plan)
-    written = export_image(image, kind, file)
+    kept = kept_sif(plan, image.image_id)
+    if kind == "sif" and kept.is_file():
+        written = copy_sif(kept, file)
+    else:
+        written = export_image(image, kind, file)
 
     commands = commands_to_run(image, kind, file)
     data = {

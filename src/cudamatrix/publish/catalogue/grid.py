@@ -104,7 +104,9 @@ class CatalogueEntry:
     def run_lines(self) -> dict[str, str]:
         """For each runtime, the line that gets the image and starts it."""
         if self.pushed:
-            return run_lines(self.pushed.reference, jetson=self.row.stack.is_for_jetson)
+            return run_lines(
+                self.pushed.reference, for_this_host=False, jetson=self.row.stack.is_for_jetson
+            )
         run = f"{self.command} && cudamatrix run {self.row.id}"
         return {
             "docker": run,
