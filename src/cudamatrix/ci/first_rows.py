@@ -83,6 +83,10 @@ class FirstRows:
     def text(self) -> str:
         return _matrix_text([_entry(self.choices, stack.keys) for stack in self.stacks])
 
+    @property
+    def installs_project(self) -> bool:
+        return "-e ." in self.text
+
 
 class RowFinder:
     def __init__(self, folder: Path, project: Path | None, host: Host) -> None:

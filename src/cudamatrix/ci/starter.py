@@ -57,6 +57,10 @@ add_sessions()
 '''
 _COMPOSE_FILES = ("compose.yml", "docker-compose.yaml", "docker-compose.yml")
 _USUAL_GPU = "86"
+_CODE_IS_LEFT_OUT = (
+    "The image has the dependencies, but not your code: `cudamatrix run` mounts this folder. "
+    "To ship the code too, add `copy: {.: /app}` and `workdir: /app` to each row."
+)
 # What `init` last wrote. While matrix.yaml is the same, it is still ours to write.
 _LAST_WRITTEN = ".cudamatrix/init.json"
 
@@ -111,6 +115,8 @@ class Starter:
             )
         for job, _ in rows.locks:
             self.remarks.append(f"{job.row.id} needs driver {job.row.driver} or newer.")
+        if rows.locks and not rows.installs_project:
+            self.remarks.append(_CODE_IS_LEFT_OUT)
 
     def add_container_files(self) -> None:
         """They are for the first image that has this host's GPU, or else the matrix's first."""
@@ -219,7 +225,7 @@ class Starter:
             FILES / "hints.yaml.j2",
             extras=extras,
             groups=groups,
-            is_installed="-e ." in rows.text,
+            is_installed=rows.installs_project,
             is_lock=self.project and self.project.name in LOCK_FILES,
         )
 

@@ -61,6 +61,18 @@ def test_a_function_that_imports_a_package_brings_it(init, indexes, version, cal
     assert row.get("pip") == added
 
 
+@pytest.mark.parametrize(
+    ("files", "is_left_out"),
+    [
+        ({"requirements.txt": "six", "train.py": ""}, True),
+        ({"pyproject.toml": PROJECT, "app/__init__.py": "", "app/cli.py": ""}, False),
+    ],
+)
+def test_it_says_when_the_image_will_lack_the_code(init, files, is_left_out):
+    init(files)
+    assert any("copy: {.: /app}" in remark for remark in init.result["remarks"]) == is_left_out
+
+
 def test_a_package_that_does_not_lock_is_left_out_and_said(init):
     (row,) = init({"requirements.txt": "six", "a.py": "", "b.py": "", "plot.py": "import seaborn"})
     assert "pip" not in row

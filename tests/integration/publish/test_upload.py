@@ -4,12 +4,13 @@ import io
 import random
 import re
 from contextlib import nullcontext
+from threading import Event
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
-from cudamatrix import network
+from cudamatrix import console, network
 from cudamatrix.errors import FailedError, HostError
 from cudamatrix.image.layers import store
 from cudamatrix.image.layers.streams import uncompressed
@@ -175,6 +176,25 @@ def test_a_host_that_never_pushed_sends_no_layer_that_the_registry_has(client, c
     store.path_of(layer.digest, "gblob").unlink()
     assert send_layers(client, [layer]) == first
     assert re.findall(r"sent (\d) of 1", capsys.readouterr().err) == ["1", "0"]
+
+
+def test_a_slow_push_says_how_far_it_is_without_a_terminal(client, monkeypatch):
+    said, finish = Event(), client.finish_upload
+
+    def note(text):
+        if "0.3 MB sent so far" in text:
+            said.set()
+
+    def finish_late(*arguments):
+        assert said.wait(30)
+        finish(*arguments)
+
+    monkeypatch.setattr(console, "FIRST_NOTE_SECONDS", 0.01)
+    monkeypatch.setattr(console, "NEXT_NOTE_SECONDS", 0.01)
+    monkeypatch.setattr(console, "note", note)
+    monkeypatch.setattr(client, "finish_upload", finish_late)
+    send_layers(client, [store.store_tar([DATA])])
+    assert said.is_set()
 
 
 def test_limits_go_by_the_host():

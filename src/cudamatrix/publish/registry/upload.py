@@ -9,7 +9,7 @@ import re
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import partial
@@ -21,7 +21,7 @@ from pydantic import BaseModel, ValidationError
 from tqdm import tqdm
 
 from cudamatrix import network
-from cudamatrix.console import note, size
+from cudamatrix.console import note, size, waiting
 from cudamatrix.errors import CudamatrixError, FailedError, HostError
 from cudamatrix.files import cache_folder, write_text
 from cudamatrix.image.layers import oci, store
@@ -89,7 +89,9 @@ def send_layers(
         for layer in largest_first:
             sender.prepare(layer)
         try:
-            blobs = run_in_threads(sender.send, largest_first, uploads)
+            # A terminal has the progress bar.
+            with waiting(sender.progress) if bar.disable else nullcontext():
+                blobs = run_in_threads(sender.send, largest_first, uploads)
         finally:
             sender.stopped.set()
     note(f"  sent {len(sender.uploaded)} of {len(distinct)} layers, {size(sum(sender.uploaded))}")
@@ -142,6 +144,10 @@ class _Sender:
     # Set when one upload fails or the user interrupts, so that the others end too.
     stopped: Event = field(default_factory=Event)
     uploaded: list[int] = field(default_factory=list)
+    sent_bytes: int = 0
+
+    def progress(self) -> str:
+        return f"the layers to be compressed and sent: {size(self.sent_bytes)} sent so far"
 
     def prepare(self, layer: Layer) -> None:
         """Do what must come before the first request."""
@@ -206,6 +212,7 @@ class _Sender:
     def _advance(self, count: int) -> None:
         if self.stopped.is_set():
             raise FailedError("The push was stopped.")
+        self.sent_bytes += count
         self.bar.update(count)
 
 
